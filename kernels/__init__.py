@@ -3,6 +3,7 @@
 from allaprima._short_names import alias_module
 from allaprima.kernels import nn
 from allaprima.kernels.attention import window_attention
+from allaprima.kernels.capture import lock_graph_capture
 from allaprima.kernels.compilation import compile_regions, mark_region
 from allaprima.kernels.contextual import contextual_loss
 from allaprima.kernels.conv import (
@@ -40,6 +41,7 @@ __all__ = [
     "group_norm",
     "instance_norm",
     "leaky_relu_tangent",
+    "lock_graph_capture",
     "mark_region",
     "max_pool2x2",
     "mean_distance",

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 TRITON_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -65,6 +66,11 @@ def is_interpreter_enabled() -> bool:
     return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
 
 
+def is_forward_mode_enabled() -> bool:
+    """Return whether the call is inside `forward_ad.dual_level` or `torch.func.jvp`. PyTorch has no public query."""
+    return forward_ad._current_level >= 0
+
+
 def get_autocast_dtype(x: Tensor) -> torch.dtype:
     """Return the dtype in which a matrix product would read `x`: the autocast dtype if it applies, else `x.dtype`."""
     device_type = x.device.type
@@ -114,6 +120,7 @@ def select_backend(
     reasons = {"torch": "", **(extra_backends or {})}
     if backend in ("auto", "triton"):
         reason = get_triton_unsupported_reason(device, dtype, uses_dot, backend == "auto") or unsupported_reason
+        reason = reason or ("the kernels have no forward-mode derivatives" if is_forward_mode_enabled() else "")
     elif backend in reasons:
         reason = reasons[backend]
     else:

@@ -19,14 +19,15 @@ def next_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def launch_kernel(kernel: Any, grid: tuple[int, ...], /, *args: Any, **config: Any) -> Any:
+def launch_kernel(kernel: Any, grid: tuple[int, ...], /, *args: Any, **config: Any) -> None:
     """Launch `kernel[grid](*args, **config)` on the device of the tensor `args[0]`, which need not be the current one.
 
-    The kernels' speed and error bounds assume fused multiply-adds, which Triton 3.10 disables by default. Returns
-    the compiled kernel.
+    The kernels' speed and error bounds assume fused multiply-adds, which Triton 3.10 disables by default.
     """
     with torch.cuda.device_of(args[0]):
-        return kernel[grid](*args, enable_fp_fusion=True, **config)
+        compiled_kernel = kernel[grid](*args, enable_fp_fusion=True, **config)
+    if (launched := autotune.launched_kernels.get()) is not None:
+        launched.append(compiled_kernel)
 
 
 def select_launch_config[Config](
@@ -36,10 +37,10 @@ def select_launch_config[Config](
 
     `run` must allocate new outputs on every call, because the candidates' outputs are compared.
     """
-    if args[0].numel() < MIN_TUNED_NUMEL:
-        return candidates[0]
     key = tuple((tuple(x.shape), x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in args)
-    return autotune.select_config(name, key, candidates, run, args[0].device)
+    return autotune.select_config(
+        name, key, candidates, run, args[0].device, is_small=args[0].numel() < MIN_TUNED_NUMEL
+    )
 
 
 def run_tuned[Config, Outputs](

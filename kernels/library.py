@@ -1,11 +1,14 @@
 """Registration of operators as `torch.ops.allaprima.*`."""
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
+
+from .dispatch import is_forward_mode_enabled
 
 Function = Callable[..., Any]
 
@@ -31,7 +34,13 @@ def register_operator(
         )
 
     def register(function: Function) -> Function:
-        definition = torch.library.custom_op(f"allaprima::{name}", function, mutates_args=())
+        @wraps(function)
+        def call_without_tangents(*args: Any, **kwargs: Any) -> Any:
+            if is_forward_mode_enabled():  # `custom_op` would drop the tangents silently
+                raise NotImplementedError(f"allaprima::{name} has no forward-mode derivative")
+            return function(*args, **kwargs)
+
+        definition = torch.library.custom_op(f"allaprima::{name}", call_without_tangents, mutates_args=())
         definition.register_fake(fake)
         definition.register_autograd(backward or raise_not_differentiable, setup_context=setup_context)
         packet = getattr(torch.ops.allaprima, name)

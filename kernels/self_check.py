@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from .autotune import force_candidate
 from .dispatch import BackendUnavailableError, disabled_kernels, get_compute_capability, which_backend
 
 
@@ -18,6 +19,9 @@ class SelfCheckCase:
     `initialize` may modify the random tensors in place. `pack_arguments` converts them to keyword arguments, for a
     function that takes nested tensors. Both receive the tensors as keyword arguments. `operator` is the name under
     which the function selects its backend for this call, if that is not the function's name.
+
+    The call runs with each of the autotuner's `candidate_indices`. `dtype` replaces the dtypes under test. Gradients
+    are compared if `is_differentiable`.
     """
 
     function: Callable[..., Any]
@@ -27,13 +31,16 @@ class SelfCheckCase:
     initialize: Callable[..., object] = dict
     pack_arguments: Callable[..., dict[str, Any]] = dict
     operator: str = ""
+    candidate_indices: tuple[int, ...] = (0,)
+    dtype: torch.dtype | None = None
+    is_differentiable: bool = True
 
     def make_inputs(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)  # a private generator leaves the global RNG state unchanged
         tensors = {name: torch.randn(shape, generator=generator, device="cpu") for name, shape in self.shapes.items()}
         self.initialize(**tensors)
         memory_format = torch.channels_last if self.channels_last else torch.contiguous_format
-        inputs = [x.to(device, dtype) for x in tensors.values()]
+        inputs = [x.to(device, self.dtype or dtype) for x in tensors.values()]
         return [x.contiguous(memory_format=memory_format) if x.ndim == 4 else x for x in inputs]
 
     def make_arguments(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
@@ -41,6 +48,11 @@ class SelfCheckCase:
 
     def run(self, backend: str, *inputs: Tensor) -> Tensor:
         return _flatten_output(self.function(**self.make_arguments(inputs), backend=backend))
+
+    def compute_results(self, backend: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return the output and, if `is_differentiable`, each input's gradient."""
+        function = partial(self.run, backend)
+        return compute_output_and_gradients(function, inputs) if self.is_differentiable else [function(*inputs)]
 
 
 CASES: dict[str, list[SelfCheckCase]] = {}
@@ -96,25 +108,27 @@ def compute_error_and_tolerance(
 def _find_failure(case: SelfCheckCase, inputs: list[Tensor]) -> str:
     """Return a description of how the kernels fail on `case`, or an empty string if they pass."""
     dtype = inputs[0].dtype
-    expected = compute_output_and_gradients(partial(case.run, "torch"), [x.double() for x in inputs])
-    eager = compute_output_and_gradients(partial(case.run, "torch"), inputs)
-    try:
-        actual = compute_output_and_gradients(partial(case.run, "triton"), inputs)
-    except Exception as exception:  # Triton's compiler, ptxas, the C compiler and the driver share no exception type
-        last_line = str(exception).strip().rpartition("\n")[2]
-        return f"{type(exception).__name__} in {dtype}: {last_line}"
-    labels = ["the output", *(f"the gradient of {name}" for name in case.shapes)]
-    for label, tensors in zip(labels, zip(actual, eager, expected, strict=True), strict=True):
-        error, tolerance = compute_error_and_tolerance(*tensors, dtype)
-        if not error <= tolerance:
-            return f"{label} has an error of {error:.1e} in {dtype}; the tolerance is {tolerance:.1e}"
+    expected = case.compute_results("torch", [x.double() for x in inputs])
+    eager = case.compute_results("torch", inputs)
+    labels = ["the output", *(f"the gradient of {name}" for name in case.shapes)][: len(expected)]
+    for index in case.candidate_indices:
+        try:
+            with force_candidate(index):
+                actual = case.compute_results("triton", inputs)
+        except Exception as exception:  # Triton's compiler, ptxas, the C compiler and the driver share no base class
+            last_line = str(exception).strip().rpartition("\n")[2]
+            return f"{type(exception).__name__} in {dtype}: {last_line}"
+        for label, tensors in zip(labels, zip(actual, eager, expected, strict=True), strict=True):
+            error, tolerance = compute_error_and_tolerance(*tensors, dtype)
+            if not error <= tolerance:
+                return f"{label} has an error of {error:.1e} in {dtype}; the tolerance is {tolerance:.1e}"
     return ""
 
 
 def _check_operator(operator: str, device: torch.device, dtypes: Sequence[torch.dtype]) -> SelfCheckResult:
     call_count, skip_reason = 0, "dtypes is empty"
     for case in CASES[operator]:
-        for dtype in dtypes:
+        for dtype in dict.fromkeys(case.dtype or dtype for dtype in dtypes):
             inputs = case.make_inputs(device, dtype)
             try:
                 which_backend(case.function, **case.make_arguments(inputs), backend="triton")
@@ -124,10 +138,10 @@ def _check_operator(operator: str, device: torch.device, dtypes: Sequence[torch.
             if failure := _find_failure(case, inputs):
                 disabled_kernels[operator, str(device)] = f"the self-check failed: {failure}"
                 return SelfCheckResult(operator, "failed", failure)
-            call_count += 1
+            call_count += len(case.candidate_indices)
     if not call_count:
         return SelfCheckResult(operator, "skipped", skip_reason)
-    return SelfCheckResult(operator, "passed", f"outputs and gradients of {call_count} calls match float64")
+    return SelfCheckResult(operator, "passed", f"{call_count} calls match float64")
 
 
 def self_check(

@@ -227,7 +227,8 @@ class Translator(ABC):
 
     def _run_pass(self, function: Callable[..., Any], shape: torch.Size, *arguments: Any) -> Any:
         """Call `function`. Only full batches of the first shape are compiled or replayed as a CUDA graph."""
-        with torch.no_grad(), self.runtime.autocast():
+        # The static inputs and compiled code outlive this call, so they must not depend on the caller's inference mode.
+        with torch.inference_mode(False), torch.no_grad(), self.runtime.autocast():
             if (self.runtime.compiles or self.device.type == "cuda") and shape[0] == self.batch:
                 if function.__name__ not in self._compiled:
                     compiled = function
@@ -236,7 +237,8 @@ class Translator(ABC):
 
                         # Freezing makes the weights constants, which Inductor folds and reorders once.
                         compiled = config.patch(freezing=True)(self.runtime.compile(function))
-                    self._compiled[function.__name__] = shape, compiled, CudaGraphRunner(self.device)
+                    graphs = CudaGraphRunner(self.device, self.settings.cuda_graphs)
+                    self._compiled[function.__name__] = shape, compiled, graphs
                 compiled_shape, compiled, graphs = self._compiled[function.__name__]
                 if shape == compiled_shape:
                     with self._graph_lock:  # all threads share a graph's input and output buffers

@@ -22,13 +22,18 @@ def create_adam(config: AdamConfig, implementation: str) -> torch.optim.Optimize
     """Return an optimizer with its state allocated, so that `get_adam_state` works before the first step."""
     options: dict[str, Any] = config._asdict()
     parameters = options.pop("parameters")
-    if implementation == "torch":
-        return FusedAdam(parameters, **options)
-    optimizer = _create_apex_adam(parameters, options)
-    optimizer.param_groups[0]["step"] = torch.zeros(1, dtype=torch.int32, device=parameters[0].device)
+    optimizer = (
+        FusedAdam(parameters, **options) if implementation == "torch" else _create_apex_adam(parameters, options)
+    )
     for parameter in parameters:
         # Fused kernels pair elements by address, so the moments must have their parameter's memory format.
         optimizer.state[parameter] = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+        if implementation == "torch":
+            optimizer.state[parameter]["step"] = torch.zeros(
+                (), device="cpu" if parameter.is_meta else parameter.device
+            )
+    if implementation != "torch":
+        optimizer.param_groups[0]["step"] = torch.zeros(1, dtype=torch.int32, device=parameters[0].device)
     return optimizer
 
 

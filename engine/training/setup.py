@@ -47,7 +47,9 @@ def prepare_device(runtime: Runtime, settings: Settings) -> list[str]:
         return []
     torch.backends.cudnn.benchmark = not settings.deterministic
     operators = get_model_spec(settings.model).recipe_class.select_class(settings).OPERATORS
-    results = kernels.self_check(runtime.device, dtypes=[runtime.dtype], operators=operators)
+    results = kernels.self_check(
+        runtime.device, dtypes=[runtime.dtype], operators=operators and {*operators, "FusedAdam"}
+    )
     return [str(result) for result in results if result.failed]
 
 

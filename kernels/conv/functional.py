@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..dispatch import BackendChoice, get_autocast_dtype, register_selector, select_backend
-from ..launch import get_memory_format
 from ..self_check import SelfCheckCase, register_cases
 from ..validation import check_choice, check_feature_map, check_floating_point, check_tensor
 from . import autograd, fallback, ops, reference
@@ -135,7 +134,8 @@ def fused_conv2d(
       backend. Its `skip` is `x`, averaged over 2×2 cells if `resample="down"`, for a shortcut whose gradient is then
       added without a separate pass.
 
-    The result has the dtype of `x` or of autocast, and is channels-last if `x` is. Differentiable to any order.
+    The result has the dtype of `x` or of autocast, and is channels-last if `x` or `weight` is. Differentiable to any
+    order.
     """
     tensors = x, weight, bias, scale, shift, negative_slope, residual
     choice = _select_fused_conv2d_backend(
@@ -197,6 +197,12 @@ def _split_slope(slope: float | Tensor | None) -> tuple[Tensor | None, float | N
     return (slope, None) if isinstance(slope, Tensor) else (None, None if slope in (None, 1) else float(slope))
 
 
+def _infer_memory_format(*tensors: Tensor | None) -> torch.memory_format:
+    """Follow `conv2d`, whose output is channels-last if `x` or `weight` is, even with one channel or one pixel."""
+    is_channels_last = any(x is not None and x.stride(1) == 1 and x.stride(2) > 1 for x in tensors)
+    return torch.channels_last if is_channels_last else torch.contiguous_format
+
+
 def _run(
     inputs: ConvInputs,
     statistics: Tensor | None,
@@ -206,11 +212,12 @@ def _run(
     backend: str,
 ) -> ConvResult:
     x, weight, bias, scale, shift, slope, addend, residual = inputs
-    is_empty = x.numel() == 0
+    is_empty, memory_format = x.numel() == 0, _infer_memory_format(x, weight)
     # An export keeps only standard operators, which are differentiable. PyTorch 2.11 also reports one under Dynamo.
     if backend == "torch" or is_empty or (torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()):
         evaluate = reference.fused_conv2d if is_empty or options.output_scale == 0 else fallback.fused_conv2d
         output = evaluate(inputs, options)
+        output = output if torch.compiler.is_exporting() else output.contiguous(memory_format=memory_format)
         return ConvResult(output, None, reference.compute_skip(x, options) if return_skip else None)
     dense = to_channels_last(x)
     addend, residual = (None if each is None else to_channels_last(each) for each in (addend, residual))
@@ -220,9 +227,11 @@ def _run(
         statistics = autograd.compute_statistics(dense, options.eps)
     tensors = dense, weight, None if bias is None else bias.contiguous(), scale, shift, slope, addend, residual
     statistics = None if statistics is None else statistics.float().contiguous()
-    output, *extras = autograd.FusedConv.apply(*tensors, statistics, options, return_statistics, return_skip)
-    formats = [get_memory_format(each) for each in (x, weight) if each is not None]
-    return ConvResult(output if dense is x or torch.channels_last in formats else output.contiguous(), *extras)
+    fuses_skip = return_skip and dense is x  # the skip tensor of a copy would have another layout than `x`
+    output, statistics, skip = autograd.FusedConv.apply(*tensors, statistics, options, return_statistics, fuses_skip)
+    if return_skip and not fuses_skip:
+        skip = reference.compute_skip(x, options)
+    return ConvResult(output.contiguous(memory_format=memory_format), statistics, skip)
 
 
 def _check_gradient(operator: str, grad: Tensor, x: Tensor, weight: Tensor, options: ConvOptions) -> None:
@@ -253,10 +262,12 @@ def fused_conv2d_input(
     if skip_grad is not None:
         check_tensor("fused_conv2d_input", "skip_grad", skip_grad, (*x.shape[:2], *grad.shape[2:]), x)
     if _select_conv_backend(x, max(x[0].numel(), grad[0].numel()), "auto").backend == "torch":
-        return fallback.compute_input_gradient(grad, x, weight, options, skip_grad)
-    grad, x = to_channels_last(grad), to_channels_last(x)
-    skip_grad = None if skip_grad is None else to_channels_last(skip_grad)
-    return autograd.compute_input_gradient(grad, x, weight, options, Activation(slope=negative_slope), skip_grad)[0]
+        result = fallback.compute_input_gradient(grad, x, weight, options, skip_grad)
+    else:
+        maps, activation = (to_channels_last(grad), to_channels_last(x)), Activation(slope=negative_slope)
+        skip_grad = None if skip_grad is None else to_channels_last(skip_grad)
+        result = autograd.compute_input_gradient(*maps, weight, options, activation, skip_grad)[0]
+    return result.contiguous(memory_format=_infer_memory_format(x, weight))
 
 
 @torch.no_grad()
@@ -287,9 +298,27 @@ def fused_conv2d_weight(
     return gradients[0], gradients[1] if needs_bias else None
 
 
+def _select_tangent_backend(
+    x: Tensor, tangent: Tensor, sample_weights: Tensor, tangent_weight: Tensor, backend: str
+) -> BackendChoice:
+    operator = "leaky_relu_tangent"
+    check_feature_map(operator, "x", x)
+    check_tensor(operator, "tangent", tangent, (min(len(tangent), len(x)), *x.shape[1:]), x)
+    check_tensor(operator, "sample_weights", sample_weights, x.shape[:1], x)
+    check_tensor(operator, "tangent_weight", tangent_weight, (), x)
+    return _select_conv_backend(x, x.shape[1:].numel(), backend)
+
+
+@register_selector(_select_tangent_backend)
 @torch.no_grad()
 def leaky_relu_tangent(
-    x: Tensor, tangent: Tensor, sample_weights: Tensor, tangent_weight: Tensor, negative_slope: float
+    x: Tensor,
+    tangent: Tensor,
+    sample_weights: Tensor,
+    tangent_weight: Tensor,
+    negative_slope: float,
+    *,
+    backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Propagate `tangent` through a leaky ReLU at `x`, and combine the result with the activation. Not differentiable.
 
@@ -297,16 +326,14 @@ def leaky_relu_tangent(
     tangent, returns `t` and `sample_weights * leaky_relu(x) + tangent_weight * t`, which is rounded only once.
     `sample_weights` is `(N,)` and `tangent_weight` a scalar. A gradient penalty needs both results at every layer.
     """
-    operator = "leaky_relu_tangent"
-    check_feature_map(operator, "x", x)
-    check_tensor(operator, "tangent", tangent, (min(len(tangent), len(x)), *x.shape[1:]), x)
-    check_tensor(operator, "sample_weights", sample_weights, x.shape[:1], x)
-    check_tensor(operator, "tangent_weight", tangent_weight, (), x)
-    if _select_conv_backend(x, x[0].numel(), "auto").backend == "torch":
-        return fallback.leaky_relu_tangent(x, tangent, sample_weights, tangent_weight, negative_slope)
-    maps = to_channels_last(x), to_channels_last(tangent)
-    activated, combined = ops.leaky_relu_tangent(*maps, sample_weights, tangent_weight, float(negative_slope))
-    return tangent if negative_slope == 1 else activated, combined
+    if _select_tangent_backend(x, tangent, sample_weights, tangent_weight, backend).backend == "torch":
+        activated, combined = fallback.leaky_relu_tangent(x, tangent, sample_weights, tangent_weight, negative_slope)
+    else:
+        maps = to_channels_last(x), to_channels_last(tangent)
+        activated, combined = ops.leaky_relu_tangent(*maps, sample_weights, tangent_weight, float(negative_slope))
+    memory_format = _infer_memory_format(x)
+    activated = tangent if negative_slope == 1 else activated.contiguous(memory_format=memory_format)
+    return activated, combined.contiguous(memory_format=memory_format)
 
 
 def upsample_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -340,7 +367,20 @@ def reflect_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 
 
 _SHAPES = {"x": (2, 16, 12, 10), "weight": (32, 16, 3, 3), "bias": (32,), "scale": (2, 16), "shift": (2, 16)}
+_TANGENT_SHAPES = {"x": (3, 16, 12, 14), "tangent": (2, 16, 12, 14), "sample_weights": (3,), "tangent_weight": ()}
+for _shapes, _options in (
+    (_SHAPES, {"norm": "adain", "negative_slope": 0.2, "resample": "down"}),
+    (_SHAPES | {"residual": (2, 32, 6, 5)}, {"padding_mode": "reflect"}),
+):
+    # Candidate 0 is cuDNN between Triton passes, and candidate 1 the default Triton kernel.
+    register_cases(SelfCheckCase(fused_conv2d, _shapes, _options, True, candidate_indices=(0, 1)))
 register_cases(
-    SelfCheckCase(fused_conv2d, _SHAPES, {"norm": "adain", "negative_slope": 0.2, "resample": "down"}, True),
-    SelfCheckCase(fused_conv2d, _SHAPES | {"residual": (2, 32, 6, 5)}, {"padding_mode": "reflect"}, True),
+    SelfCheckCase(
+        leaky_relu_tangent,
+        _TANGENT_SHAPES,
+        {"negative_slope": 0.2},
+        True,
+        operator="fused_conv2d",
+        is_differentiable=False,
+    )
 )

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..autotune import select_config
+from .. import autotune
 from ..launch import cdiv, launch_kernel, next_power_of_2
 from ..norm.instance_kernels import merge_kernel
 from . import kernels, plans
@@ -68,14 +68,11 @@ def run_conv(
     in_channels, out_channels = x.shape[1], filter_.shape[int(geometry.transposed)]
     activates = epilogue.gate is None and not activation.is_identity()
     tap_count = cdiv(geometry.kernel_size, geometry.stride if geometry.transposed else 1) ** 2
-    candidates = plans.add_library_plan(
-        plans.list_conv_plans(in_channels, out_channels, activates),
-        x,
-        len(x) * size[0] * size[1] * tap_count * in_channels * out_channels,
-    )
+    candidates = plans.add_library_plan(plans.list_conv_plans(in_channels, out_channels, activates), x)
+    is_small = len(x) * size[0] * size[1] * tap_count * in_channels * out_channels < plans.MIN_MACS
     arguments = x, filter_, geometry, size, activation, epilogue, reduction, eps, pool
     run = partial(_run_conv_plan, *arguments)
-    return run(select_config("conv", _describe(arguments), candidates, run, x.device))
+    return run(autotune.select_config("conv", _describe(arguments), candidates, run, x.device, is_small=is_small))
 
 
 def _run_conv_plan(
@@ -147,7 +144,7 @@ def _launch_conv(
     border_width: int = 0,
 ) -> None:
     (batch_size, in_channels, *in_size), (_, out_channels, *size) = tensors[0].shape, tensors[2].shape
-    compiled_kernel = launch_kernel(
+    launch_kernel(
         kernels.conv_kernel,
         (batch_size * tile_count * cdiv(out_channels, plan.block_n),),
         *(*tensors, *split_activation(activation, epilogue), epilogue),
@@ -158,7 +155,6 @@ def _launch_conv(
         BORDER=border_width,
         **_get_plan_settings(plan, in_channels, out_channels),
     )
-    plan.check_spills(compiled_kernel)
 
 
 def run_weight_gradient(
@@ -173,15 +169,13 @@ def run_weight_gradient(
 ) -> tuple[Tensor, Tensor]:
     """Return the gradients of `weight` and the bias. For a `flipped` geometry, `grad` is on the filter's input side."""
     inputs, outputs = (grad, x) if geometry.flipped else (x, grad)
-    tap_count = geometry.kernel_size**2
-    candidates = plans.add_library_plan(
-        plans.list_weight_gradient_plans(inputs.shape[1], outputs.shape[1], not activation.is_identity()),
-        x,
-        outputs.numel() * tap_count * inputs.shape[1],
-    )
+    candidates = plans.add_library_plan(plans.list_weight_gradient_plans(inputs.shape[1], outputs.shape[1]), x)
+    is_small = outputs.numel() * geometry.kernel_size**2 * inputs.shape[1] < plans.MIN_MACS
     arguments = x, grad, geometry, activation, output_scale, sample_weights, needs_bias
     run = partial(_run_weight_gradient_plan, *arguments)
-    plan = select_config("conv_weight_gradient", _describe(arguments), candidates, run, x.device)
+    plan = autotune.select_config(
+        "conv_weight_gradient", _describe(arguments), candidates, run, x.device, is_small=is_small
+    )
     filter_grad, bias_grad = run(plan)
     return unfold_filter_gradient(filter_grad, weight, geometry, output_scale), bias_grad
 
@@ -196,8 +190,8 @@ def _run_weight_gradient_plan(
     needs_bias: bool,
     plan: Plan | None,
 ) -> tuple[Tensor, Tensor]:
-    if plan is None or plan.preactivate:
-        x, geometry, _ = _run_input_pass(x, geometry, activation, pads=plan is None, pool=False)
+    if plan is None:
+        x, geometry, _ = _run_input_pass(x, geometry, activation, pads=True, pool=False)
         activation = IDENTITY
     inputs, outputs = (grad, x) if geometry.flipped else (x, grad)
     (batch_size, in_channels, *in_size), (_, out_channels, *out_size) = inputs.shape, outputs.shape
@@ -216,14 +210,13 @@ def _run_weight_gradient_plan(
     splits = max(1, min(WEIGHT_GRADIENT_PROGRAMS // program_count, math.prod(out_size) // (8 * plan.block_m)))
     partials = x.new_empty((batch_size * splits, *shape), dtype=torch.float32)
     sums = partials.new_empty((batch_size, splits, out_channels)) if needs_bias else None
-    compiled_kernel = launch_kernel(
+    launch_kernel(
         kernels.weight_gradient_kernel,
         (program_count * splits,),
         *(inputs, outputs, partials, sums, *((IDENTITY, activation) if geometry.flipped else (activation, IDENTITY))),
         *(*in_size, in_channels, *out_size, out_channels, splits, *geometry[:4]),
         **settings,
     )
-    plan.check_spills(compiled_kernel)
     return partials.sum(0).movedim(3, 1), _reduce_bias_sums(x, sums, sample_weights, output_scale)
 
 

@@ -1,13 +1,13 @@
 """The candidates among which the autotuner selects for each convolution."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..dispatch import get_compute_capability, is_interpreter_enabled
 from ..launch import next_power_of_2
 
-MIN_MACS = 2**28  # below this, the time that a fused kernel saves does not repay its compilation
+MIN_MACS = 2**28  # below this, compilation takes longer than the kernel saves in a typical run
 
 
 class Plan(NamedTuple):
@@ -19,12 +19,6 @@ class Plan(NamedTuple):
     warp_count: int = 4
     stage_count: int = 3
     preactivate: bool = False
-    allow_spills: bool = True
-
-    def check_spills(self, compiled_kernel: Any) -> None:
-        """Raise an error, which makes the autotuner discard this plan, if a variant of its kernel spills registers."""
-        if not self.allow_spills and getattr(compiled_kernel, "n_spills", None):
-            raise RuntimeError(f"{self} spills {compiled_kernel.n_spills} registers")
 
 
 def get_group_size(channels: int) -> int:
@@ -44,16 +38,16 @@ def list_conv_plans(in_channels: int, out_channels: int, activates: bool) -> lis
     return [Plan(128, block_n, block_k, 8, 3, preactivate), Plan(64, block_n, block_k, 4, 3, preactivate)]
 
 
-def list_weight_gradient_plans(in_channels: int, out_channels: int, activates: bool) -> list[Plan]:
+def list_weight_gradient_plans(in_channels: int, out_channels: int) -> list[Plan]:
     """Each sample has its own partial sums, which wide layers cannot afford, so those get only one candidate."""
     plan = Plan(64, min(max(next_power_of_2(out_channels), 16), 64), 64)
     return [plan, plan._replace(block_k=128, warp_count=8)] if 8 <= in_channels <= 128 else [plan]
 
 
-def add_library_plan(plans: list[Plan], x: Tensor, mac_count: int) -> list[Plan | None]:
-    """Put None, which stands for cuDNN with separate passes, first. It is the reference and the fixed choice."""
-    if is_interpreter_enabled():
-        return [plans[0]]
-    has_tensor_cores = x.itemsize == 2 and get_compute_capability(x.device) >= 80  # as far as Triton uses them
-    plans = [plan._replace(allow_spills=False) for plan in plans]
-    return [None, *plans] if has_tensor_cores and mac_count >= MIN_MACS else [None]
+def add_library_plan(plans: list[Plan], x: Tensor) -> list[Plan | None]:
+    """Put None, which stands for cuDNN with separate passes, first. It is the autotuner's reference and the default.
+
+    Triton uses tensor cores only for 16-bit inputs from sm_80 on. The interpreter runs every plan in any dtype.
+    """
+    has_tensor_cores = x.itemsize == 2 and get_compute_capability(x.device) >= 80
+    return [None, *plans] if has_tensor_cores or is_interpreter_enabled() else [None]

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 # Resampling by two is a stride and a 2×2 box filter, which commutes with the convolution. Applied to the weight, the
@@ -111,4 +112,5 @@ def get_output_size(x: Tensor, weight: Tensor, options: ConvOptions) -> list[int
 
 def allocate_channels_last(like: Tensor, channels: int, size: list[int]) -> Tensor:
     """Return an uninitialized channels-last feature map with the batch size, dtype and device of `like`."""
-    return like.new_empty((like.shape[0], *size, channels)).movedim(3, 1)
+    shape = like.shape[0], channels, *size
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)

@@ -1,4 +1,4 @@
-"""Adam, the EMA of the weights and the convolutions' 16-bit filters, updated by one kernel."""
+"""Adam and the EMA of the weights, updated by one kernel."""
 
 from .functional import FusedAdam
 

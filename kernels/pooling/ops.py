@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..launch import allocate_map
 from ..library import register_operator
 
 
 def _allocate_output(x: Tensor) -> Tensor:
     n, channels, height, width = x.shape
-    return x.new_empty((n, height // 2, width // 2, channels)).movedim(3, 1)
+    return allocate_map(x, (n, channels, height // 2, width // 2))
 
 
 @register_operator("max_pool2x2", fake=_allocate_output)

@@ -1,24 +1,15 @@
-"""Backend selection, launch options and the self-check."""
+"""Backend selection and launch options."""
 
-import os
-import subprocess
-import sys
-from functools import partial
 from unittest.mock import MagicMock
 
 import pytest
 import torch
-import triton
 from torch.utils.flop_counter import FlopCounterMode
 
 from allaprima import kernels
-from allaprima.kernels import __main__ as command
-from allaprima.kernels import dispatch, self_check, which_backend, window_attention
-from allaprima.kernels.attention import kernels as attention_kernels
-from allaprima.kernels.contextual.reference import normalize_features
+from allaprima.kernels import dispatch, which_backend, window_attention
 from allaprima.kernels.launch import launch_kernel
-from allaprima.kernels.self_check import CASES, SelfCheckResult
-from tests.kernels.helpers import DEVICE, ROOT, randn, run_python
+from tests.kernels.helpers import randn, run_python
 
 OPERATORS = {"adain", "instance_norm", "spade", "spade_modulation", "window_attention", "contextual_loss"}
 OPERATORS |= {"group_norm", "biased_window_attention"}
@@ -97,72 +88,6 @@ def test_launches_request_fused_multiply_add():
     assert kernel[(1,)].call_args.kwargs == {"BLOCK_M": 1, "enable_fp_fusion": True}
 
 
-def test_self_check_passes_and_preserves_rng_state():
-    state = torch.get_rng_state()
-    with torch.no_grad():
-        results = self_check(DEVICE, dtypes=None if DEVICE == "cuda" else [torch.float16])
-    assert {result.operator for result in results} >= OPERATORS
-    assert {result.status for result in results} == {"passed"}, results
-    assert torch.equal(state, torch.get_rng_state()) and not dispatch.disabled_kernels
-
-
-@pytest.mark.slow
-def test_self_check_passes_in_every_dtype():
-    assert {result.status for result in self_check(DEVICE, dtypes=dispatch.TRITON_DTYPES)} == {"passed"}
-
-
-@pytest.mark.parametrize(
-    ("statuses", "gpu_count", "expected"),
-    [(["passed", "skipped"], 1, 0), (["passed", "failed"], 0, 1), (["skipped"] * 2, 1, 1), (["skipped"] * 2, 0, 0)],
-)
-def test_command_exit_status(statuses, gpu_count, expected, monkeypatch, capsys):
-    monkeypatch.setattr(command, "self_check", lambda _: [SelfCheckResult("adain", status, "") for status in statuses])
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpu_count)
-    assert command.main(["--device", "cpu"]) == expected
-    assert ("No kernel was checked" in capsys.readouterr().out) == ("passed" not in statuses)
-
-
-@pytest.mark.parametrize("dtype", dispatch.TRITON_DTYPES)
-def test_contextual_self_check_inputs_have_no_near_ties(dtype):
-    """The gradient is discontinuous where two matches tie, which would fail a correct kernel."""
-    for case in CASES["contextual_loss"]:
-        u, v = normalize_features(*case.make_inputs(torch.device("cpu"), dtype), case.options["variant"])
-        cosines = u @ v.mT
-        first, second = cosines.topk(2).values.unbind(2)
-        assert (first - second).min() > 1e-3
-        if case.options["variant"] == "mechrez":
-            logits = (cosines - first[..., None]) / (case.options["bandwidth"] * (1 - first[..., None]))
-            assert -logits.log_softmax(2).topk(2, 1).values.diff(dim=1).max() > 1e-3
-
-
-def scale_key_gradient(backward, *args):
-    backward(*args)
-    args[6][1].mul_(1.01)
-
-
-def raise_compiler_error(*args):
-    raise triton.TritonError("at 3:4\nptxas fatal")
-
-
-@pytest.mark.parametrize(
-    ("name", "replacement", "message"),
-    [
-        ("launch_forward", lambda q, k, v, out, *rest: out.fill_(torch.nan), "the output has an error of nan"),
-        (
-            "launch_backward",
-            partial(scale_key_gradient, attention_kernels.launch_backward),
-            "the gradient of k has an error",
-        ),
-        ("launch_forward", raise_compiler_error, "ptxas fatal"),
-    ],
-)
-def test_faulty_kernel_is_reported_and_disabled(name, replacement, message, monkeypatch):
-    monkeypatch.setattr(attention_kernels, name, replacement)
-    (result,) = self_check(DEVICE, operators=["window_attention"])
-    assert result.failed and message in str(result) and "using the PyTorch formula" in str(result)
-    assert list(dispatch.disabled_kernels) == [("window_attention", str(randn(1).device))]
-
-
 RUN_WITHOUT_TRITON = """
 import runpy, sys
 sys.modules["triton"] = None
@@ -181,12 +106,3 @@ def test_package_and_command_work_without_triton():
     for name in OPERATORS:
         assert f"{name}: skipped (Triton is not installed)" in output
         assert f"{name}: torch (the tensors are on cpu" in output
-
-
-@pytest.mark.gpu
-def test_two_processes_share_a_cold_cache(tmp_path):
-    script = "import torch, allaprima.kernels as k; r = k.self_check('cuda', dtypes=[torch.half]); "
-    script += "assert {x.status for x in r} == {'passed'}, r"
-    env = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
-    processes = [subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, env=env) for _ in range(2)]
-    assert [process.wait() for process in processes] == [0, 0]

@@ -1,35 +1,30 @@
-"""`fused_conv2d` and its companions against the float64 formula, through every kind of plan."""
-
-from types import SimpleNamespace
+"""`fused_conv2d` and its companions against the float64 formula, through every launch configuration."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from allaprima import kernels
-from allaprima.kernels import dispatch
+from allaprima.kernels import autotune, dispatch
 from allaprima.kernels.conv import plans, specs
 from tests.kernels.helpers import DEVICE, assert_compiles, assert_matches, randn
 
-ROUTES = ["torch", "fused", "preactivated", "library"]
+# The indices of the autotuner's candidates. A layer with fewer takes its last one.
+ROUTES = {"library": 0, "fused": 1, "second": 2, "third": 3}
 
 
-@pytest.fixture(params=ROUTES)
+@pytest.fixture(params=["torch", "library", "fused"])
 def backend(request, monkeypatch):
     """Forces one route, also for the functions that have no `backend` parameter."""
     monkeypatch.setattr(specs, "MIN_CHANNELS_FOR_BOX_PASS", 12)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if request.param == "torch":
         monkeypatch.setattr(dispatch, "get_triton_unsupported_reason", lambda *_: "disabled")
-        return "torch"
-
-    def select(candidates, *_):
-        plan = candidates[0]._replace(preactivate=request.param == "preactivated", stage_count=2)
-        return [None if request.param == "library" else plan]
-
-    monkeypatch.setattr(plans, "add_library_plan", select)
+        yield "torch"
+        return
     monkeypatch.setattr(dispatch, "get_triton_unsupported_reason", lambda *_: "")
-    return "triton"
+    with autotune.force_candidate(ROUTES[request.param]):
+        yield "triton"
 
 
 def channels_last(x):
@@ -63,6 +58,8 @@ CASES = {
     "stem": ((1, 3, 13, 11), 16, 3, {"bias": "k"}, {"output_slope": 0.0}),
     "all": ((2, 20, 9, 17), 18, 3, AFFINE | {"bias": "k", "residual": 1}, {"negative_slope": 0.2, "output_scale": 0.7}),
     "wide": ((1, 72, 4, 5), 136, 3, AFFINE, {"negative_slope": 0.2, "norm": "adain"}),
+    "64-channels": ((1, 40, 5, 4), 64, 3, AFFINE | {"bias": "k"}, {"negative_slope": 0.2}),
+    "128-channels": ((1, 128, 3, 4), 128, 3, {"bias": "k"}, {"negative_slope": 0.2}),
     "reflect": ((2, 8, 6, 5), 4, 3, AFFINE | {"negative_slope": 0}, {"padding_mode": "reflect", "norm": "instance"}),
     "reflect-2x3": ((1, 4, 2, 3), 4, 3, {"residual": 1}, {"padding_mode": "reflect", "residual_scale": 0.3}),
     "reflect-7": ((1, 3, 6, 19), 4, 7, {"shift": "c"}, {"padding_mode": "reflect", "negative_slope": 0.0}),
@@ -94,6 +91,7 @@ def bind(function, tensors, **options):
     return lambda *values: function(**dict(zip(tensors, values, strict=True)), **options)
 
 
+@pytest.mark.parametrize("backend", ["torch", *ROUTES], indirect=True)
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients_equal_the_formula(name, backend):
     tensors, options = make_case(name)
@@ -103,10 +101,13 @@ def test_values_and_gradients_equal_the_formula(name, backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", ["all", "up", "down-box"])
+@pytest.mark.parametrize("backend", ["torch", *ROUTES], indirect=True)
+@pytest.mark.parametrize("name", CASES if DEVICE == "cuda" else ["all", "up", "down-box"])
 def test_16_bit_inputs_are_as_accurate_as_the_formula(name, dtype, backend):
+    """A GPU runs the matrix-product kernels only in 16 bits, and the interpreter in float32 too."""
     tensors, options = make_case(name, dtype)
-    options = options | {"negative_slope": 0.9}  # a rounding that flips the activation's branch then changes little
+    if "negative_slope" not in tensors:  # a rounding that flips the activation's branch then changes little
+        options = options | {"negative_slope": 0.9}
     actual = bind(kernels.fused_conv2d, tensors, **options, backend=backend)
     assert_matches(actual, bind(evaluate_formula, tensors, **options), *tensors.values())
 
@@ -278,14 +279,13 @@ def launch_model_layers(dtype=torch.bfloat16):
 
 
 def launch_every_plan():
-    def run_all(name, key, candidates, run, device):
+    def run_all(name, key, candidates, run, device, is_small):
         for candidate in filter(None, candidates):
             run(candidate)
         return candidates[-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("allaprima.kernels.conv.launch.select_config", run_all)
-        patch.setattr(plans, "MIN_MACS", 0)
+        patch.setattr(autotune, "select_config", run_all)
         launch_model_layers()
 
 
@@ -294,9 +294,8 @@ def test_kernels_compile_without_spills():
 
 
 def launch_library_route():
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, autotune.force_candidate(1):
         patch.setattr(plans, "get_compute_capability", lambda _: 70)
-        patch.setattr(plans, "MIN_MACS", 0)
         launch_model_layers(torch.float16)
 
 
@@ -305,11 +304,7 @@ def test_sm_70_runs_only_the_passes_around_cudnn():
     assert "window_kernel" in names and not names & {"conv_kernel", "weight_gradient_kernel"}
 
 
-def test_candidates_that_spill_are_rejected(monkeypatch):
-    monkeypatch.setattr(plans, "is_interpreter_enabled", lambda: False)
-    library, plan = plans.add_library_plan(
-        [plans.Plan(64, 64, 64)], torch.empty(0, dtype=torch.float16), plans.MIN_MACS
-    )
-    assert library is None and plan.check_spills(SimpleNamespace(n_spills=0)) is None
-    with pytest.raises(RuntimeError, match="spills 3 registers"):
-        plan.check_spills(SimpleNamespace(n_spills=3))
+def test_routes_cover_every_candidate():
+    pairs = [(in_channels, out_channels) for in_channels in (3, 32, 64, 128, 512) for out_channels in (3, 32, 64, 512)]
+    counts = [len(plans.list_conv_plans(*pair, True)) for pair in pairs]
+    assert max(counts + [len(plans.list_weight_gradient_plans(*pair)) for pair in pairs]) == max(ROUTES.values())

@@ -5,9 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from allaprima.kernels import adain, autotune, launch, spade, window_attention
+from allaprima.kernels import adain, autotune, contextual_loss, group_norm, residual_mlp, spade, window_attention
 from allaprima.kernels.attention import reference as attention_reference
+from allaprima.kernels.autotune import force_candidate
+from allaprima.kernels.contextual import ops as contextual_ops
+from allaprima.kernels.mlp import reference as mlp_reference
 from allaprima.kernels.norm import reference as norm_reference
 from allaprima.kernels.self_check import compute_output_and_gradients
 from tests.kernels.helpers import assert_compiles, assert_matches, randn
@@ -28,35 +32,56 @@ CALLS = {
         attention_reference.window_attention,
         [(1, 12, 16, 1, 16)] * 3,
     ),
+    "biased_attention": (
+        lambda q, k, v, bias: window_attention(q, k, v, 8, bias=bias, shift=3, backend="triton"),
+        lambda q, k, v, bias: attention_reference.window_attention(q, k, v, (8, 8), bias, (3, 3)),
+        [*[(1, 8, 16, 1, 16)] * 3, (1, 64, 64)],
+    ),
+    "group_norm": (
+        lambda x, weight, bias: group_norm(x, 5, weight, bias, silu=True, backend="triton"),
+        lambda x, weight, bias: F.silu(F.group_norm(x, 5, weight, bias)),
+        [(1, 40, 35, 33), (40,), (40,)],
+    ),
+} | {
+    f"mlp_{c}": (
+        partial(residual_mlp, backend="triton"),
+        mlp_reference.residual_mlp,
+        [(150, c), (c,), (c,), (40, c), (40,), (c, 40), (c,)],
+    )
+    for c in (48, 100)
 }
 
 
-def force_candidate(index):
-    def select_config(name, key, candidates, run, device):
-        hash(key)
-        return candidates[min(index, len(candidates) - 1)]
-
-    return mock.patch.object(autotune, "select_config", side_effect=select_config)
-
-
-def make_inputs(shapes):
-    tensors = [randn(*shape, dtype=torch.float16, seed=seed) for seed, shape in enumerate(shapes)]
+def make_inputs(shapes, dtype=torch.float16):
+    tensors = [randn(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
     return [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in tensors]
 
 
-@pytest.mark.parametrize(("name", "index"), [(name, index) for name in CALLS for index in (1, 2)] + [("attention", 3)])
-def test_candidate_matches_reference(name, index, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", CALLS)
+def test_every_candidate_matches_reference(name, dtype):
     function, reference, shapes = CALLS[name]
-    monkeypatch.setattr(launch, "MIN_TUNED_NUMEL", 0)
-    with force_candidate(index) as select_config:
-        assert_matches(function, reference, *make_inputs(shapes))
-    assert select_config.call_count == 2  # forward and backward
+    with mock.patch.object(autotune, "select_config", wraps=autotune.select_config) as select_config:
+        assert_matches(function, reference, *make_inputs(shapes, dtype))
+    assert all(call.kwargs["is_small"] for call in select_config.call_args_list)
+    candidate_count = max(len(call.args[2]) for call in select_config.call_args_list)
+    assert candidate_count > 1
+    for index in range(1, candidate_count):
+        with force_candidate(index):
+            assert_matches(function, reference, *make_inputs(shapes, dtype))
 
 
-def test_small_inputs_are_not_tuned():
-    with force_candidate(1) as select_config:
-        adain(*make_inputs([(1, 4, 4, 4), (1, 4), (1, 4)]), backend="triton")
-    select_config.assert_not_called()
+def test_contextual_block_sizes_give_equal_results(monkeypatch):
+    """The GPU's block sizes are divided so that a small input has several blocks."""
+    block_sizes = tuple(numel // 2**9 for numel in contextual_ops.BLOCK_NUMEL["gpu"])
+    monkeypatch.setattr(contextual_ops, "BLOCK_NUMEL", dict.fromkeys(("cpu", "gpu"), block_sizes))
+    x = randn(2, 8, 12, 12)
+    y = randn(2, 8, 12, 12, seed=1) / 4 + x.flip(3)
+    for index in range(len(block_sizes)):
+        with force_candidate(index):
+            assert_matches(
+                *(partial(contextual_loss, bandwidth=0.5, backend=name) for name in ("triton", "torch")), x, y
+            )
 
 
 def launch_alternative_candidates():

@@ -9,7 +9,7 @@ from allaprima.engine.runtime.device import Runtime
 from allaprima.engine.settings import validate_settings
 from allaprima.engine.training.trainer import Trainer
 from allaprima.kernels import dispatch
-from allaprima.kernels.conv import plans
+from allaprima.kernels.autotune import force_candidate
 from allaprima.models.munit import networks as munit_networks
 from allaprima.models.munit.layers import LayerNorm
 from allaprima.models.munit.upsampling import upsample_conv5x5
@@ -125,7 +125,8 @@ def test_triton_backend_equals_float64(monkeypatch, route, device):
 
     expected = compute_output_and_gradients(torch.float64)
     monkeypatch.setattr(dispatch, "get_triton_unsupported_reason", lambda *_: "")
-    monkeypatch.setattr(plans, "add_library_plan", lambda found, *_: [found[0] if route == "fused" else None])
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    for actual, reference in zip(compute_output_and_gradients(torch.float32), expected, strict=True):
+    with force_candidate(int(route == "fused")):
+        results = compute_output_and_gradients(torch.float32)
+    for actual, reference in zip(results, expected, strict=True):
         assert (actual - reference).norm() <= 1e-3 * reference.norm()

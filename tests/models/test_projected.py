@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import torchvision
 
 from allaprima.kernels import dispatch
-from allaprima.kernels.conv import plans
+from allaprima.kernels.autotune import force_candidate
 from allaprima.models import projected
 from allaprima.models.augment import RANDOM_VALUE_COUNT, diff_augment
 from allaprima.models.resnet import IMAGENET_MEAN, IMAGENET_STD, ResNet
@@ -58,9 +58,10 @@ def test_triton_backend_equals_float64(monkeypatch, reference, device):
 
     expected = compute_logits_and_gradients(torch.float64)
     monkeypatch.setattr(dispatch, "get_triton_unsupported_reason", lambda *_: "")
-    monkeypatch.setattr(plans, "add_library_plan", lambda found, *_: found[:1])
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    for actual, value in zip(compute_logits_and_gradients(torch.float32), expected, strict=True):
+    with force_candidate(1):
+        results = compute_logits_and_gradients(torch.float32)
+    for actual, value in zip(results, expected, strict=True):
         assert (actual - value).norm() <= 1e-3 * value.norm()
 
 
