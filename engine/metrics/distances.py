@@ -1,4 +1,4 @@
-"""Distances between two feature sets of shape (N, D)."""
+"""Distances between the features of real and of generated images."""
 
 import torch
 from torch import Tensor
@@ -9,9 +9,13 @@ KID_SUBSET_COUNT = 100
 KID_SUBSET_SIZE = 1000
 
 
+class TooFewImagesError(UsageError):
+    """A metric is undefined on a set of one image."""
+
+
 def check_sample_count(metric: str, count: int, description: str) -> None:
     if count < 2:
-        raise UsageError(f"too few images for {metric}: expected at least 2 {description}, got {count}")
+        raise TooFewImagesError(f"too few images for {metric}: expected at least 2 {description}, got {count}")
 
 
 def compute_fid(real: Tensor, generated: Tensor) -> float:
@@ -27,16 +31,45 @@ def compute_fid(real: Tensor, generated: Tensor) -> float:
     return float(((real.mean(0) - generated.mean(0)).square().sum() + covariance_term).clamp(min=0))
 
 
-def compute_kid(real: Tensor, generated: Tensor) -> float:
-    """Return the unbiased squared MMD with the cubic kernel, averaged over seeded subsets. It can be negative."""
-    from torchmetrics.image.kid import poly_mmd  # takes seconds to import
+def compute_kid(real: Tensor, generated: Tensor, reference_ids: Tensor | None = None) -> float:
+    """Return the unbiased squared MMD with the cubic kernel. It can be negative.
 
-    subset_size = min(KID_SUBSET_SIZE, len(real), len(generated))
-    check_sample_count("KID", subset_size, "images per set")
-    generator = torch.Generator().manual_seed(0)
-
-    def sample_rows(features: Tensor) -> Tensor:
-        return features[torch.randperm(len(features), generator=generator)[:subset_size]].double()
-
-    estimates = [poly_mmd(sample_rows(real), sample_rows(generated)) for _ in range(KID_SUBSET_COUNT)]
+    `real` is (N, D). `generated` is (sources, outputs, D), or (sources, D) for one output per source. `reference_ids`
+    is (sources, outputs), and equal for outputs of one reference. Outputs that share a source or a reference are not
+    independent, so their pairs are excluded. Above `KID_SUBSET_SIZE` images, the result is a mean over seeded subsets.
+    """
+    check_sample_count("KID", min(len(real), len(generated)), "images per set")
+    generated = generated.reshape(len(generated), -1, real.shape[1])
+    if reference_ids is None:
+        reference_ids = torch.zeros(generated.shape[:2], dtype=torch.int64)
+    source_count = max(2, KID_SUBSET_SIZE // generated.shape[1])  # a subset has all outputs of its sources
+    is_complete = len(real) <= KID_SUBSET_SIZE and len(generated) <= source_count
+    generator, estimates = torch.Generator().manual_seed(0), []
+    for _ in range(1 if is_complete else KID_SUBSET_COUNT):
+        real_indices = torch.randperm(len(real), generator=generator)[:KID_SUBSET_SIZE]
+        source_indices = torch.randperm(len(generated), generator=generator)[:source_count]
+        x, y = real[real_indices].double(), generated[source_indices].double()
+        real_term = _average_independent_pairs(x[:, None])
+        generated_term = _average_independent_pairs(y, reference_ids[source_indices])
+        estimates.append(real_term + generated_term - 2 * _compute_kernel(x, y.flatten(0, 1)).mean())
     return float(torch.stack(estimates).mean())
+
+
+def _compute_kernel(x: Tensor, y: Tensor) -> Tensor:
+    return (x @ y.T / x.shape[1] + 1) ** 3
+
+
+def _average_independent_pairs(features: Tensor, reference_ids: Tensor | None = None) -> Tensor:
+    """Return the mean kernel between `features` (sources, outputs, D) of different sources and references.
+
+    Each pair of sources has the same weight, so that repeating an output does not change the result.
+    """
+    source_count, output_count, _ = features.shape
+    rows, shape = features.flatten(0, 1), (source_count, output_count) * 2
+    source_ids = torch.arange(source_count).repeat_interleave(output_count)
+    mask = source_ids[:, None] != source_ids
+    if reference_ids is not None and len(reference_ids.unique()) > 1:  # a constant reference causes no dependence
+        mask &= reference_ids.view(-1, 1) != reference_ids.flatten()
+    mask = mask.to(features.device)
+    sums, counts = (x.view(shape).sum((1, 3)) for x in (_compute_kernel(rows, rows) * mask, mask))
+    return (sums / counts)[counts > 0].mean()

@@ -93,7 +93,11 @@ class DomainEvaluator(Evaluator):
         for source, target in self.pairs:
             if metric in DISTANCES:
                 yield len(self.train_files[target]), f"training images of {target}"
-                yield len(self.validation_files[source]) * self.options.outputs, f"translations of {source}"
+                source_count = len(self.validation_files[source])
+                if metric == "fid":
+                    yield source_count * self.options.outputs, f"translations of {source}"
+                else:
+                    yield source_count, f"validation images of {source}"
             elif metric in GRID_METRICS:
                 for name, files in zip((source, target), self._select_grid(source, target), strict=True):
                     yield len(files), f"validation images of {name} per grid axis"
@@ -178,7 +182,7 @@ class DomainEvaluator(Evaluator):
             if "lpips" in metrics:
                 diversities += [self.networks["lpips"].compute_diversity(group) for group in outputs]
         features, target = {name: torch.cat(batches) for name, batches in chunks.items()}, rows[0][0].target_domain
-        yield from self.compute_distances(metrics, self.train_files[target], features, styles=styles)
+        yield from self.compute_distances(metrics, self.train_files[target], features, rows, styles=styles)
         create_result = partial(self.create_result, styles=styles, generated=len(rows) * len(rows[0]))
         if diversities:
             value = float(torch.stack(diversities).mean())

@@ -17,6 +17,7 @@ from allaprima.engine.metrics.evaluator import EvaluationOptions, Evaluator
 from allaprima.engine.metrics.translations import MANIFEST_FILE, Translation, write_manifest_file
 from allaprima.engine.registry import get_model_spec
 from allaprima.engine.runtime.device import Runtime, select_precision
+from allaprima.engine.settings import validate_metrics
 from allaprima.engine.storage.model import StoredModel
 from allaprima.engine.storage.results import MetricResult
 
@@ -49,13 +50,14 @@ def evaluate(
         directory = Path(evaluator.options.save_outputs)
         _check_output_directory(directory, [data, *filter(None, [masks]), *conditions])
         translations = _list_translations(evaluator, available_metrics)
-        write_manifest_file(directory / MANIFEST_FILE, translations, evaluator.validation_root)
+        write_manifest_file(directory / MANIFEST_FILE, translations, evaluator.output_names)
 
     results = evaluator.run(available_metrics)
     set_sizes = [min(result.generated, result.real) for result in results if result.metric == "fid"]
     if (size := min(set_sizes, default=MIN_FID_IMAGES)) < MIN_FID_IMAGES:
         log(f"warning: FID is biased upward below {MIN_FID_IMAGES:,} images per set, and one has {size:,}; prefer KID")
-    return [replace(x, data=str(Path(data).resolve()), data_fingerprint=dataset.fingerprint) for x in results]
+    path, split = str(Path(data).resolve()), "val" if "val" in dataset.files else "train"
+    return [replace(result, data=path, data_fingerprint=dataset.fingerprint, split=split) for result in results]
 
 
 def write_manifest(
@@ -78,7 +80,7 @@ def write_manifest(
         raise UsageError(f"{path} exists; choose another name for the manifest")
     evaluator, _ = _create_evaluator(model, data, masks, conditions, pairs, log, options)
     translations = _list_translations(evaluator, _select_metrics(model, metrics, evaluator.check_metric, data, log))
-    write_manifest_file(Path(path), translations, evaluator.validation_root)
+    write_manifest_file(Path(path), translations, evaluator.output_names)
     return len(translations)
 
 
@@ -91,7 +93,7 @@ def compute_training_metric(
     with torch.random.fork_rng(devices=[]):
         translator = create_translator(model, Runtime(device, select_precision(device)))
         evaluator = _get_evaluator_class(translator)(translator, data, replace(defaults, **options))
-        evaluator.prepare_metric(*_validate_metrics(translator, [metric]))
+        evaluator.prepare_metric(*validate_metrics(model.settings.model, [metric]))
         means = [result for result in evaluator.run([metric]) if not result.source_domain]
     result = next((result for result in means if result.metric == metric), means[0])  # `lpips` has another name
     return result.value, result.lower_is_better
@@ -122,7 +124,7 @@ def _select_metrics(
 ) -> list[str]:
     """Return `metrics`, or if that is None, those of the model's metrics for which `prepare` succeeds."""
     available_metrics = []
-    for metric in _validate_metrics(model, metrics):
+    for metric in validate_metrics(model.settings.model, metrics):
         try:
             prepare(metric)
             available_metrics.append(metric)
@@ -148,13 +150,6 @@ def _check_output_directory(directory: Path, input_directories: Sequence[StrPath
             raise UsageError(f"{directory} is inside {path}, where the outputs would become part of the data set")
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise UsageError(f"{directory} exists; save the outputs to a new or empty directory")
-
-
-def _validate_metrics(model: Translator, metrics: Sequence[str] | None) -> Sequence[str]:
-    choices = get_model_spec(model.settings.model).metrics
-    if unknown := [metric for metric in metrics or () if metric not in choices]:
-        raise UsageError(f"unknown metric {unknown[0]!r} for {model.settings.model}; choose from {', '.join(choices)}")
-    return metrics or choices
 
 
 def _get_evaluator_class(model: Translator) -> type[Evaluator]:

@@ -24,14 +24,14 @@ from allaprima.engine.metrics.cache import get_cached_features
 from allaprima.engine.metrics.distances import check_sample_count, compute_fid, compute_kid
 from allaprima.engine.metrics.leakage import compute_leakage
 from allaprima.engine.metrics.probe import compute_centroid, compute_translation_score
-from allaprima.engine.metrics.translations import Rows, Translation, find_outputs
+from allaprima.engine.metrics.translations import OutputNames, Rows, Translation, find_outputs, index_references
 from allaprima.engine.pretrained.metric_networks import load_dinov2, load_inception, load_lpips
 from allaprima.engine.runtime.workers import get_worker_count
 from allaprima.engine.storage.files import write_atomic
 from allaprima.engine.storage.grids import encode_png, to_uint8
-from allaprima.engine.storage.results import MetricResult
+from allaprima.engine.storage.results import ESTIMATORS, MetricResult
 
-DISTANCES = {"fid": compute_fid, "kid": compute_kid, "kid_dinov2": compute_kid}
+DISTANCES = ("fid", "kid", "kid_dinov2")
 GRID_METRICS = {"leakage", "translation_score"}
 FEATURE_NETWORKS = {"fid": "inception", "kid": "inception"} | dict.fromkeys(
     ("kid_dinov2", "domain_accuracy", "translation_score"), "dinov2"
@@ -74,6 +74,11 @@ class Evaluator(ABC):
         self._generated_files: dict[str, Path] = {}
 
     @cached_property
+    def output_names(self) -> OutputNames:
+        """The file names under which outputs are saved and read."""
+        return OutputNames(self.validation_root, self.model.specs)
+
+    @cached_property
     def validation_root(self) -> Path:
         """The deepest directory that contains all validation images."""
         return Path(os.path.commonpath({file.parent for files in self.validation_files.values() for file in files}))
@@ -96,8 +101,8 @@ class Evaluator(ABC):
     @torch.no_grad()
     def run(self, metrics: Collection[str]) -> list[MetricResult]:
         if self.options.generated:
-            names = [item.get_output_name(self.validation_root) for item in self.list_translations(metrics)]
-            self._generated_files = find_outputs(self.options.generated, names)
+            translations = self.list_translations(metrics)
+            self._generated_files = find_outputs(self.options.generated, translations, self.output_names)
         networks = nn.ModuleDict(self.networks).to(self.model.device)
         total = sum(1 for _ in self.list_translations(metrics)) or None
         progress = tqdm(desc="evaluating", total=total, unit="image", leave=False, disable=self.options.reduced)
@@ -135,7 +140,7 @@ class Evaluator(ABC):
     def generate_outputs(self, rows: Rows) -> Iterator[tuple[Rows, Tensor]]:
         """Yield each batch of `rows` with its uint8 outputs (rows, columns, 3, H, W), from the model or from files."""
         for batch in batched(rows, self.model.batch):
-            names = (item.get_output_name(self.validation_root) for row in batch for item in row)
+            names = (self.output_names.get_name(item) for row in batch for item in row)
             if self.options.generated:
                 images = self.read_images([self._generated_files[name] for name in names])
                 self.progress.update(len(images))
@@ -187,13 +192,28 @@ class Evaluator(ABC):
         return compute_centroid(self.get_real_features("dinov2", real_files))
 
     def compute_distances(
-        self, metrics: Collection[str], real_files: Sequence[Path], features: dict[str, Tensor], **fields: Any
+        self,
+        metrics: Collection[str],
+        real_files: Sequence[Path],
+        features: dict[str, Tensor],
+        rows: Rows = (),
+        **fields: Any,
     ) -> Iterator[MetricResult]:
-        """Compute the `DISTANCES` in `metrics` between `real_files` and the outputs' `features`, keyed by network."""
+        """Compute the `DISTANCES` in `metrics` between `real_files` and the outputs' `features`, keyed by network.
+
+        `rows` are the outputs' translations, from which KID finds those that share a source or a reference. Without
+        `rows`, all outputs count as independent.
+        """
         for name in (name for name in DISTANCES if name in metrics):
             network = FEATURE_NETWORKS[name]
             real, generated = self.get_real_features(network, real_files), features[network]
-            value = DISTANCES[name](real.to(self.model.device), generated.to(self.model.device))
+            real, generated = real.to(self.model.device), generated.to(self.model.device)
+            if name == "fid":
+                value = compute_fid(real, generated)
+            elif rows:
+                value = compute_kid(real, generated.unflatten(0, (len(rows), -1)), index_references(rows))
+            else:
+                value = compute_kid(real, generated)
             counts = {"generated": len(generated), "real": len(real)}
             yield self.create_result(name, value, **fields, **counts, **self.describe_network(network))
 
@@ -221,12 +241,13 @@ class Evaluator(ABC):
             if self.options.generated
             else {"step": self.model.step, "precision": str(self.model.runtime.dtype).removeprefix("torch.")}
         )
+        protocol = self.protocol, self.options.limit and f"limit {self.options.limit}", ESTIMATORS.get(metric)
         return MetricResult(
             metric=metric,
             value=value,
             lower_is_better=metric not in HIGHER_IS_BETTER,
             seed=self.options.seed,
-            protocol=self.protocol + (f", limit {self.options.limit}" if self.options.limit else ""),
+            protocol=", ".join(part for part in protocol if part),
             **{"network": "none", "resizing": self.resizing, **origin, **fields},
         )
 

@@ -1,7 +1,7 @@
 """Typed settings, and their resolution from flags, files, presets and stored runs. Nothing here imports torch."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,22 @@ from allaprima.engine.registry import DEFAULT_MODEL, get_model_spec, list_model_
 from allaprima.engine.settings.base import Settings
 from allaprima.engine.settings.stored import RUN_FILE, SETTINGS_FILE, read_model_header, read_run_record, read_toml
 
-__all__ = ["Settings", "resolve_settings", "validate_settings"]
+__all__ = ["Settings", "resolve_settings", "validate_metrics", "validate_settings"]
 
 
 def resolve_settings(config: str | Path | None = None, **flags: Any) -> Settings:
     """Merge these sources, each overriding the next: `flags`, the file `config`, the architecture of the run in `init`,
-    the preset, the run in `out`, and the defaults, which are the preset `demo` if no source names data."""
+    the preset, the run in `out`, and the defaults, which are the preset `demo` if no source names data. A new run
+    without a preset takes the training method of the run in `init`.
+
+    The result's `model_fields_set` has the keys of `flags` and `config`.
+    """
     given = (_read_config(Path(config).expanduser()) if config else {}) | flags
     preset = given.pop("preset", None)
-    out = _get_path(given, "out") or _get_default_out(_read_architecture(given) | given)
-    stored = _read_run_defaults(out, given) or _read_architecture(given)
+    out = _get_path(given, "out") or _get_default_out(_get_architecture(_read_init_settings(given)) | given)
+    has_checkpoint = any(out.glob("checkpoints/*.safetensors"))
+    source = {} if has_checkpoint else _read_init_settings(given)
+    stored = _read_run_defaults(out, given) | _get_architecture(source)
 
     model = str((stored | given).get("model", DEFAULT_MODEL))
     settings_class = get_model_spec(model).settings_class
@@ -34,11 +40,17 @@ def resolve_settings(config: str | Path | None = None, **flags: Any) -> Settings
         stored = {key: value for key, value in stored.items() if key in Settings.model_fields}
     # A preset resets neither the schedule (`steps`, …) of an existing run nor an architecture that came from `init`.
     kept_keys = settings_class.MUTABLE_ON_RESUME.union(settings_class.ARCHITECTURE if given.get("init") else ())
-    if any(out.glob("checkpoints/*.safetensors")):  # before a checkpoint, another preset restarts the run
+    if has_checkpoint:  # before a checkpoint, another preset restarts the run
         kept_keys |= settings_class.list_learning_rates()
     kept = {key: value for key, value in stored.items() if key in kept_keys}
-    values = ({} if has_data else presets["demo"]) | stored | presets.get(preset, {}) | kept | given
-    return validate_settings(values | {"model": model, "out": out})
+    defaults = {} if has_data else presets["demo"]
+    if has_data and preset is None:
+        defaults = settings_class.get_inherited_settings(source, given)
+    values = defaults | stored | presets.get(preset, {}) | kept | given
+    settings = validate_settings(values | {"model": model, "out": out})
+    if settings.metric not in (stored.get("metric"), settings_class.model_fields["metric"].default):
+        validate_metrics(model, [settings.metric])
+    return settings_class.model_construct(set(given), **dict(settings))
 
 
 def validate_settings(values: Mapping[str, Any]) -> Settings:
@@ -58,6 +70,14 @@ def validate_settings(values: Mapping[str, Any]) -> Settings:
             for item in error.errors()
         )
         raise UsageError("; ".join(messages)) from None
+
+
+def validate_metrics(model: str, metrics: Sequence[str] | None) -> Sequence[str]:
+    """Return `metrics`, or all metrics of `model` if there are none. Raise `UsageError` for an unknown one."""
+    choices = get_model_spec(model).metrics
+    if unknown := [metric for metric in metrics or () if metric not in choices]:
+        raise UsageError(f"unknown metric {unknown[0]!r} for {model}; choose from {', '.join(choices)}")
+    return metrics or choices
 
 
 def create_unknown_setting_error(name: str, known_names: Iterable[str]) -> UsageError:
@@ -93,9 +113,11 @@ def _read_run_defaults(out: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     return read_run_record(out)["settings"] | {"keep": max(2, checkpoint_count)}
 
 
-def _read_architecture(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the architecture of the run in `init`. Training reports a missing one; a resume does not need it."""
-    if not (source := _get_path(given, "init")) or not source.exists():
-        return {}
-    stored = read_model_header(source)[1]["settings"]
-    return {key: stored[key] for key in get_model_spec(stored["model"]).settings_class.ARCHITECTURE}
+def _read_init_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of the run in `init`. Training reports a missing one; a resume does not need it."""
+    source = _get_path(given, "init")
+    return read_model_header(source)[1]["settings"] if source and source.exists() else {}
+
+
+def _get_architecture(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: stored[key] for key in get_model_spec(stored["model"]).settings_class.ARCHITECTURE} if stored else {}

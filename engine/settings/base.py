@@ -62,9 +62,13 @@ class Settings(BaseModel):
     device: str = Field("auto", description="auto, cpu, cuda or cuda:N")
     loader: Literal["auto", "dali", "pillow"] = Field("auto", description="image decoder")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = Field("auto", description="compute precision")
-    compile: Literal["auto", "on", "off"] = Field("auto", description="torch.compile; auto skips it on short runs")
+    compile: Literal["auto", "on", "off"] = Field(
+        "auto", description="torch.compile; auto skips it on short runs. A GPU's Triton kernels compile with any value"
+    )
     cuda_graphs: bool = Field(True, description="on a GPU, replay each update's passes as a CUDA graph")
-    optimizer: Literal["torch", "apex"] = Field("torch", description="implementation of fused Adam")
+    optimizer: Literal["torch", "apex"] = Field(
+        "torch", description="fused Adam: torch is allaprima's FusedAdam, and apex is NVIDIA's"
+    )
     deterministic: bool = Field(False, description="use deterministic GPU algorithms, which are slower")
 
     @field_validator("size")
@@ -84,6 +88,18 @@ class Settings(BaseModel):
         """The migration of stored runs. For each fixed setting that a run with the settings `stored` may lack, return
         the value that reproduces that run, because the default may differ from it or change later."""
         return {}
+
+    @classmethod
+    def get_inherited_settings(cls, source: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the defaults that keep the training method of the run in `init`, whose settings are `source`.
+
+        `source` is empty without `init`, and `given` are the new run's explicit settings.
+        """
+        return {}
+
+    def list_unused_settings(self) -> frozenset[str]:
+        """Return the names of the fixed settings that have no effect with the values of the others."""
+        return frozenset()
 
     @classmethod
     def list_learning_rates(cls) -> frozenset[str]:

@@ -34,9 +34,23 @@ class ProjectedSettings(Settings):
     def get_implied_settings(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
         return {"backbone": "none"} | {name: cls.model_fields[name].default for name in cls.PROJECTED_ONLY}
 
+    @classmethod
+    def get_inherited_settings(cls, source: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """After a run with a backbone, return the preset `fast` with that run's values of the method's settings."""
+        if "none" in (source.get("backbone", "none"), given.get("backbone")):
+            return {}
+        preset = cls.PRESETS.get("fast", FAST)
+        return preset | {key: source[key] for key in (preset.keys() | cls.PROJECTED_ONLY) & source.keys()}
+
+    def list_unused_settings(self) -> frozenset[str]:
+        return self._list_settings_of_other_method()
+
+    def _list_settings_of_other_method(self) -> frozenset[str]:
+        return self.PROJECTED_ONLY if self.backbone == "none" else self.PAPER_ONLY
+
     @model_validator(mode="after")
     def _reject_unused_settings(self) -> Self:
-        unused = self.PROJECTED_ONLY if self.backbone == "none" else self.PAPER_ONLY
+        unused = self._list_settings_of_other_method()
         if changed := sorted(name for name in unused if getattr(self, name) != type(self).model_fields[name].default):
             raise ValueError(f"{', '.join(changed)} would have no effect with backbone = {self.backbone!r}")
         return self

@@ -43,7 +43,8 @@ class FileHeader(TypedDict, total=False):
     step: int
     settings: dict[str, Any]  # this and `inputs`: of a model or a checkpoint
     inputs: dict[str, Any]  # `DatasetInfo.to_json`
-    metric: str  # this and `score`: of the best model
+    metric: str  # this, `estimator` and `score`: of the best model
+    estimator: str | None  # from `results.ESTIMATORS`
     score: float
     loss_scales: dict[str, dict[str, Any]]  # this and `skipped`: of a checkpoint
     skipped: int

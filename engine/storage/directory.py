@@ -14,6 +14,7 @@ from allaprima.engine.errors import UsageError
 from allaprima.engine.settings import Settings, validate_settings
 from allaprima.engine.settings.stored import FORMAT, MODEL_FILE, RUN_FILE, SETTINGS_FILE, DatasetInfo, read_run_record
 from allaprima.engine.storage.files import remove_partial_files, write_atomic
+from allaprima.engine.storage.log import truncate_log
 
 
 class RunDirectory:
@@ -65,17 +66,25 @@ class RunDirectory:
             if (stored := record["inputs"].get(key, value)) != value:
                 raise UsageError(f"{self.path} was trained with another {key}: {stored}, now {value}")
 
-    def initialize(self, settings: Settings, data: TrainingData, info: DatasetInfo, hardware: dict[str, str]) -> None:
-        """Write `run.json` and `settings.toml`, and delete the outputs of steps after the last checkpoint."""
-        saved_step, template = self.get_last_saved_step(), f"# allaprima settings, format {FORMAT}\n"
-        if saved_step and self.settings.exists():
+    def write_settings(
+        self, settings: Settings, data: TrainingData, info: DatasetInfo, hardware: dict[str, str]
+    ) -> None:
+        """Write `run.json` and `settings.toml`, which must precede the run's other files."""
+        template = f"# allaprima settings, format {FORMAT}\n"
+        if self.get_last_saved_step() and self.settings.exists():
             template = self.settings.read_text("utf-8-sig")
         record = {"format": FORMAT, "settings": settings.dump_fixed(), "fingerprint": data.fingerprint}
         record |= {"data": data.describe(), "inputs": info.to_json(), "hardware": hardware}
         write_atomic(self.record, json.dumps(record, indent=2).encode())
         write_atomic(self.settings, to_toml(settings, template).encode())
-        for directory in (self.path, self.checkpoints, self.samples):
+        for directory in (self.checkpoints, self.samples):
             directory.mkdir(exist_ok=True)
+
+    def remove_unsaved_outputs(self) -> None:
+        """Delete incomplete files, and the log records and sample grids of steps after the last checkpoint."""
+        saved_step = self.get_last_saved_step()
+        truncate_log(self.log, saved_step)
+        for directory in (self.path, self.checkpoints, self.samples):
             remove_partial_files(directory)
         for step in _list_steps(self.samples, ".png"):
             if step > saved_step:

@@ -13,6 +13,8 @@ from allaprima.engine.settings.stored import FORMAT, check_format
 from allaprima.engine.storage.files import write_atomic
 
 RESULTS_FILE = "evaluation.json"
+# The estimator of each metric that has had another one. Results and best models are stored with it.
+ESTIMATORS = dict.fromkeys(("kid", "kid_dinov2"), "independent pairs only")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,7 @@ class MetricResult:
     seed: int = 0
     data: str = ""  # absolute path of the data set
     data_fingerprint: str = ""  # hash of the names and contents of all input files
+    split: str = ""  # of the sources and references: "val", or "train" for a data set without splits
     protocol: str = ""
     precision: str = ""  # of the translation model
     model: str = ""  # file name, or the absolute path of a directory of generated images
@@ -44,6 +47,11 @@ class MetricResult:
     @property
     def sample_counts(self) -> str:
         return f"{self.generated:,} generated" + (f", {self.real:,} real" if self.real else "")
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a former estimator computed the value, which is then not comparable with current ones."""
+        return ESTIMATORS.get(self.metric, "") not in self.protocol
 
     def __str__(self) -> str:
         keys = ("network", "resizing", "protocol", "precision")

@@ -1,14 +1,18 @@
 """Saves and loads checkpoints, and initializes a run from another run's weights."""
 
+from dataclasses import replace
 from pathlib import Path
+
+from torch import Tensor
 
 from allaprima.engine.errors import UsageError
 from allaprima.engine.registry import get_model_spec
-from allaprima.engine.settings.stored import read_header
+from allaprima.engine.settings import validate_settings
+from allaprima.engine.settings.stored import read_header, read_model_header
 from allaprima.engine.storage.directory import RunDirectory
 from allaprima.engine.storage.files import find_non_finite, load_tensors, save_tensors, select_by_prefix
 from allaprima.engine.storage.log import append_records
-from allaprima.engine.storage.model import load_model, save_model
+from allaprima.engine.storage.model import StoredModel, load_model, save_model
 from allaprima.engine.training.trainer import Trainer
 
 
@@ -23,13 +27,17 @@ def save_checkpoint(run: RunDirectory, trainer: Trainer, step: int) -> None:
     append_records(run.log, [], sync=True)  # a checkpoint must never be ahead of the log
     header |= {"settings": trainer.settings.dump_fixed(), "inputs": trainer.dataset_info.to_json()}
     save_tensors(run.get_checkpoint_path(step), tensors, {"kind": "checkpoint", "step": step, **header})
-    finalize_checkpoint(run, trainer, step)
-
-
-def finalize_checkpoint(run: RunDirectory, trainer: Trainer, step: int) -> None:
-    """Write the model file and delete old checkpoints. The checkpoint of `step` must be on disk."""
     save_model(run.model, trainer.export_model(step))
     run.prune_checkpoints(trainer.settings.keep)
+
+
+def restore_model_file(run: RunDirectory, trainer: Trainer, step: int) -> None:
+    """Write the model file of the loaded checkpoint, because the last process may have been killed between the two.
+
+    The settings are the checkpoint's, since the trainer's learning rates may differ from those that produced it.
+    """
+    settings = validate_settings(read_model_header(run.get_checkpoint_path(step))[1]["settings"])
+    save_model(run.model, replace(trainer.export_model(step), settings=settings))
 
 
 def load_checkpoint(trainer: Trainer, path: Path) -> None:
@@ -53,13 +61,27 @@ def load_initial_weights(trainer: Trainer, source: Path) -> str:
         weights = model.network.state_dict(prefix="model.")
         if (imported := source / "discriminator.safetensors").exists():
             weights |= load_tensors(imported)[0]
-    if (source_size := model.settings.size) != settings.size:
+    initial = {name: value.clone() for name, value in trainer.networks.state_dict().items()}
+    # A recipe fills new domains, classes and layers with initial weights. Shifting those reveals where it did.
+    trainer.networks.load_state_dict({name: value + 1 for name, value in initial.items()})
+    copies = {name: value.clone() for name, value in weights.items()}  # a recipe may modify its argument
+    shifted = {name: value.clone() for name, value in _adapt_weights(trainer, copies, model, source).items()}
+    trainer.networks.load_state_dict(initial)
+    adapted = _adapt_weights(trainer, weights, model, source)
+    masks = [value == shifted[name] for name, value in adapted.items()]
+    loaded_count, partial_count = sum(bool(x.all()) for x in masks), sum(bool(x.any() and not x.all()) for x in masks)
+    trainer.networks.load_state_dict(adapted, strict=False)
+    trainer.ema_model.load_state_dict(trainer.recipe.model.state_dict())
+    summary = f"Loaded {loaded_count} of {len(initial)} tensors from {source}"
+    return f"{summary}, and parts of {partial_count} more." if partial_count else f"{summary}."
+
+
+def _adapt_weights(trainer: Trainer, weights: dict[str, Tensor], model: StoredModel, source: Path) -> dict[str, Tensor]:
+    """Return the `weights` of the run of `model` that fit the trainer's networks, after the recipe's adaptations."""
+    if (source_size := model.settings.size) != (size := trainer.settings.size):
         if (resized := trainer.recipe.resize_pretrained_weights(weights, source_size)) is None:
-            raise UsageError(f"{source} has size = {source_size}, and this run {settings.size}")
+            raise UsageError(f"{source} has size = {source_size}, and this run {size}")
         weights = resized
     shapes = {name: value.shape for name, value in trainer.networks.state_dict().items()}
     adapted = trainer.recipe.adapt_pretrained_weights(weights, model.dataset_info)
-    matching = {name: value for name, value in adapted.items() if value.shape == shapes.get(name)}
-    trainer.networks.load_state_dict(matching, strict=False)
-    trainer.ema_model.load_state_dict(trainer.recipe.model.state_dict())
-    return f"Starting from {len(matching)} of {len(shapes)} tensors of {source}."
+    return {name: value for name, value in adapted.items() if value.shape == shapes.get(name)}

@@ -15,12 +15,11 @@ from allaprima.engine.data import TrainingData
 from allaprima.engine.report.events import EventWriter
 from allaprima.engine.report.labels import label_preview
 from allaprima.engine.report.page import compute_refresh_interval, write_report
-from allaprima.engine.settings.stored import FileHeader, read_header
 from allaprima.engine.storage.directory import RunDirectory
 from allaprima.engine.storage.files import write_atomic
 from allaprima.engine.storage.grids import SampleGrid, encode_png
-from allaprima.engine.storage.log import append_records, truncate_log
-from allaprima.engine.storage.model import save_model
+from allaprima.engine.storage.log import append_records
+from allaprima.engine.training import scoring
 from allaprima.engine.training.advice import DurationEstimator
 from allaprima.engine.training.callbacks import TrainingEvent
 from allaprima.engine.training.checkpoints import DivergenceError
@@ -46,18 +45,17 @@ class PendingStep(NamedTuple):
 
 
 class TrainingLogger:
-    def __init__(self, run: RunDirectory, trainer: Trainer, data: TrainingData, saved_step: int) -> None:
+    def __init__(
+        self, run: RunDirectory, trainer: Trainer, data: TrainingData, saved_step: int, hardware: dict[str, str]
+    ) -> None:
         self.run, self.trainer, self.data, self.settings = run, trainer, data, trainer.settings
-        self.first_step = saved_step + 1
+        self.first_step, self.hardware, self.are_settings_stored = saved_step + 1, hardware, False
         self.pending: list[PendingStep] = []
         self.estimator, self.next_report_time = DurationEstimator(self.settings, self.first_step), 0.0
         self.data_waits: deque[float] = deque(maxlen=200)
         preview_count = 6 if self.settings.size <= 128 else 4
         self.preview = data.load_preview(preview_count, trainer.runtime.device)
         self.labels = label_preview(data, preview_count)
-        if self.settings.evaluate_every:
-            self._compute_metric(saved_step, limit=2)  # fails now, instead of days later, if weights are missing
-        truncate_log(run.log, saved_step)
         self.events = EventWriter(run.path, self.first_step)
         self.progress = tqdm(
             total=self.settings.steps, initial=saved_step, bar_format=PROGRESS_FORMAT, mininterval=1, dynamic_ncols=True
@@ -77,6 +75,10 @@ class TrainingLogger:
         if not self.pending:
             return []
         records = self._read_pending()
+        if not self.are_settings_stored:  # only now, so that settings with which no step succeeds are not stored
+            self.run.write_settings(self.settings, self.data, self.trainer.dataset_info, self.hardware)
+            self.are_settings_stored = True
+        self.pending = []
         last, step, samples = records[-1], records[-1]["step"], None
         self.data_waits.extend(record["data_wait"] for record in records if record["step"] > self.first_step)
         try:
@@ -115,11 +117,10 @@ class TrainingLogger:
         sys.stdout.flush()  # a redirected stream would otherwise hold the message until the run ends
 
     def _read_pending(self) -> list[LogRecord]:
-        pending, self.pending = self.pending, []
-        rows = [each.values.tolist() for each in pending]
+        rows = [pending.values.tolist() for pending in self.pending]
         seconds = (time.perf_counter() - self.start_time) / len(rows)
         records = []
-        for (step, data_seconds, names, _, rates), (*values, skipped_count) in zip(pending, rows, strict=True):
+        for (step, data_seconds, names, _, rates), (*values, skipped_count) in zip(self.pending, rows, strict=True):
             losses = dict(zip(names, values, strict=True))
             if name := next((name for name, value in losses.items() if not math.isfinite(value)), None):
                 raise DivergenceError(f"{name} is {losses[name]} at step {step}. The last checkpoint is unchanged")
@@ -144,21 +145,16 @@ class TrainingLogger:
             record["warnings"].append("Training waits for data.")
         return image
 
-    def _compute_metric(self, step: int, **options: Any) -> tuple[float, bool]:
-        from allaprima.engine.metrics.evaluation import compute_training_metric  # slow to import, and rarely needed
-
-        options |= self.settings.model_dump(include={"vgg"})
-        return compute_training_metric(self.trainer.export_model(step), self.data, self.settings.metric, **options)
+    def _compute_metric(self, step: int) -> tuple[float, bool]:
+        return scoring.compute_score(self.trainer, self.trainer.export_model(step), self.data)
 
     def _evaluate(self, step: int, record: LogRecord) -> None:
         """Add the metric to `record`, and save the model if it is the best so far."""
-        (value, lower_is_better), metric, path = self._compute_metric(step), self.settings.metric, self.run.best
+        (value, lower_is_better), metric = self._compute_metric(step), self.settings.metric
         if not math.isfinite(value):
             record.setdefault("warnings", []).append(f"{metric} is {value}.")
             return
         record[f"metric/{metric}"] = value
-        best = read_header(path) if path.exists() else FileHeader()
-        if best and best["metric"] != metric:  # the scores are not comparable, so keep both models
-            path.rename(path.with_stem(f"best-{best['metric']}-{best['step']:07d}"))
-        if not path.exists() or (value < best["score"] if lower_is_better else value > best["score"]):
-            save_model(path, self.trainer.export_model(step), metric=metric, score=value)
+        if warning := scoring.rescore_best_model(self.run.best, self.trainer, self.data):
+            record.setdefault("warnings", []).append(warning)
+        scoring.update_best_model(self.run.best, self.trainer.export_model(step), metric, value, lower_is_better)

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import signal
 import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,14 +14,14 @@ from allaprima.engine.errors import UsageError
 from allaprima.engine.inference import Translator, create_translator
 from allaprima.engine.report.page import write_report
 from allaprima.engine.runtime.device import select_device
-from allaprima.engine.runtime.distributed import PeerFailure, init_distributed
+from allaprima.engine.runtime.distributed import init_distributed
 from allaprima.engine.settings import Settings, resolve_settings
 from allaprima.engine.storage.directory import RunDirectory
-from allaprima.engine.training import checkpoints, setup
+from allaprima.engine.training import checkpoints, scoring, setup
 from allaprima.engine.training.advice import suggest_settings
 from allaprima.engine.training.callbacks import Callback, run_callbacks
 from allaprima.engine.training.logger import TrainingLogger
-from allaprima.engine.training.signals import defer_signals
+from allaprima.engine.training.signals import ForcedInterrupt, defer_signals
 from allaprima.engine.training.trainer import Snapshot, Trainer
 
 FLUSH_INTERVALS = {"cpu": 1, "cuda": 10}  # in steps; reading the losses synchronizes with the device
@@ -32,8 +31,8 @@ def train(settings: Settings | Mapping[str, Any], callbacks: Sequence[Callback] 
     """Train until the setting `steps`, resuming from the last checkpoint in `out`, and return the EMA model.
 
     `settings` is a result of `resolve_settings`, or a mapping of its arguments. Each of `callbacks` is called on rank 0
-    with a `TrainingEvent` for every step, and can stop the run. A signal or an error first saves the last finished
-    step. SIGINT then raises KeyboardInterrupt, and any other signal SystemExit(128 + signal).
+    with a `TrainingEvent` for every step, and can stop the run. A signal or any exception first saves the last
+    finished step. SIGINT then raises KeyboardInterrupt, and any other signal SystemExit(128 + signal).
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UsageError(f"callbacks must be a list of functions, got {callbacks!r}")
@@ -62,6 +61,7 @@ def _train_run(settings: Settings, callbacks: Sequence[Callback]) -> tuple[Train
         data, dataset_info = setup.scan_dataset(settings, run, context)
         saved_step = context.all_reduce_max(run.get_last_saved_step() if context.is_main_process else 0)
         changes = setup.check_learning_rates(settings, run, saved_step) if context.is_main_process else ""
+        settings = setup.restore_init(settings, run) if saved_step and context.is_main_process else settings
         context.print(f"{settings.model} at {settings.size} px on {data.describe()}")
         context.print("; ".join(f"{key}: {value}" for key, value in hardware.items()))
         for message in setup.prepare_device(runtime, settings):
@@ -74,32 +74,37 @@ def _train_run(settings: Settings, callbacks: Sequence[Callback]) -> tuple[Train
             context.print(checkpoints.load_initial_weights(trainer, settings.init))
         context.barrier()  # every rank has read the checkpoint
         if context.is_main_process and saved_step:
-            checkpoints.finalize_checkpoint(run, trainer, saved_step)  # the last process may have been killed before it
+            checkpoints.restore_model_file(run, trainer, saved_step)
             write_report(run.path)
         if saved_step >= settings.steps:
+            if context.is_main_process:
+                run.prune_checkpoints(settings.keep)
             context.print(f"{run.path} is already at step {saved_step}. Increase --steps to resume it.")
             return trainer, saved_step
+        if context.all_reduce_max(int(context.is_main_process and scoring.should_disable(trainer, data, saved_step))):
+            trainer.settings = settings = settings.model_copy(update={"evaluate_every": 0})
         if context.is_main_process:
-            run.initialize(settings, data, dataset_info, hardware)
+            run.remove_unsaved_outputs()
             print(f"Resuming {run.path} after step {saved_step}{changes}." if saved_step else f"Writing to {run.path}.")
             if not saved_step and (note := suggest_settings(settings, data.count_images("train"), device.type)):
                 print(note)
-            logger = stack.enter_context(closing(TrainingLogger(run, trainer, data, saved_step)))
-        step, signal_number = _run_steps(trainer, data, logger, callbacks, range(saved_step + 1, settings.steps + 1))
+            logger = stack.enter_context(closing(TrainingLogger(run, trainer, data, saved_step, hardware)))
+        step, signal_exit = _run_steps(trainer, data, logger, callbacks, range(saved_step + 1, settings.steps + 1))
     if step == settings.steps:
         context.print(f"Done. See {run.get_sample_path(step)} and {run.path / 'report.html'}.")
-    elif signal_number:
+    elif signal_exit:
         context.print(f"Saved step {step}. The same command resumes the run.")
-        raise KeyboardInterrupt if signal_number == signal.SIGINT else SystemExit(128 + signal_number)
     else:
         context.print(f"A callback stopped the run. Saved step {step}.")
+    if signal_exit:
+        raise signal_exit
     return trainer, step
 
 
 def _run_steps(
     trainer: Trainer, data: TrainingData, logger: TrainingLogger | None, callbacks: Sequence[Callback], steps: range
-) -> tuple[int, int]:
-    """Return the last step, and the signal that stopped training or 0. `logger` is None except on rank 0."""
+) -> tuple[int, BaseException | None]:
+    """Return the last step, and the exception to raise for a signal. `logger` is None except on rank 0."""
     settings, context, device = trainer.settings, trainer.context, trainer.runtime.device
     sharding = {"batch": settings.batch, "rank": context.rank, "ranks": context.world_size}
     flush_interval = FLUSH_INTERVALS[device.type]
@@ -125,9 +130,9 @@ def _run_steps(
                     is_stopped = logger is not None and _write_outputs(logger, callbacks, step, sample, evaluate, save)
                     if context.all_reduce_max(int(is_stopped)) or signal_number:
                         break
-        except checkpoints.DivergenceError:
+        except (checkpoints.DivergenceError, ForcedInterrupt):
             raise
-        except (Exception, PeerFailure) as error:
+        except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # frees the failed step's activations
             context.report_failure()
             if logger and finished_step > logger.run.get_last_saved_step():
@@ -136,7 +141,7 @@ def _run_steps(
                 checkpoints.save_checkpoint(logger.run, trainer, finished_step)
                 print(f"Saved step {finished_step}.")
             raise
-    return step, signal_number
+    return step, stop_request.create_exit(signal_number if step < steps[-1] else 0)
 
 
 def _write_outputs(

@@ -14,7 +14,8 @@ from allaprima.engine.registry import get_model_spec
 from allaprima.engine.runtime.device import Runtime, can_compile, select_precision, should_compile
 from allaprima.engine.runtime.distributed import DistributedContext
 from allaprima.engine.settings import Settings
-from allaprima.engine.settings.stored import DatasetInfo, read_run_record
+from allaprima.engine.settings.base import to_absolute_path
+from allaprima.engine.settings.stored import DatasetInfo, read_run_record, read_toml
 from allaprima.engine.storage.directory import RunDirectory
 
 
@@ -77,6 +78,15 @@ def check_learning_rates(settings: Settings, run: RunDirectory, saved_step: int)
             f"{run.path} is already at step {saved_step}{changes}. Increase --steps, or choose another --out"
         )
     return changes
+
+
+def restore_init(settings: Settings, run: RunDirectory) -> Settings:
+    """Return `settings` with the `init` that `run` started from, because a resumed run loads only its checkpoint."""
+    stored = read_toml(run.settings).get("init") if run.settings.exists() else None
+    init = to_absolute_path(Path(stored)) if stored else None
+    if settings.init not in (None, init):
+        print(f"Note: --init {settings.init} is not used, because {run.path} resumes from its checkpoint.")
+    return settings.model_copy(update={"init": init})
 
 
 def check_output_location(settings: Settings, run: RunDirectory) -> None:

@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import socket
+import sys
 import time
 from contextlib import closing
 
@@ -150,6 +151,15 @@ def train_until_callback_stops(data, out):
 def test_callback_runs_on_rank_0_and_stops_all_ranks(data, two_rank_run, tmp_path):
     assert wait_for_exit_codes(spawn_two_ranks(train_until_callback_stops, data, tmp_path)) == [0, 0]
     assert (tmp_path / "events.txt").read_text() == "0 1\n0 2\n"
+    assert RunDirectory(tmp_path).get_last_saved_step() == 2 and read_losses(tmp_path) == read_losses(two_rank_run)
+
+
+def train_until_callback_exits(data, out):
+    train(TINY | {"data": data, "out": out, "steps": 5}, [lambda event: event.step == 2 and sys.exit(7)])
+
+
+def test_exit_in_callback_saves_and_stops_all_ranks(data, two_rank_run, tmp_path):
+    assert wait_for_exit_codes(spawn_two_ranks(train_until_callback_exits, data, tmp_path)) == [7, 1]
     assert RunDirectory(tmp_path).get_last_saved_step() == 2 and read_losses(tmp_path) == read_losses(two_rank_run)
 
 

@@ -1,18 +1,15 @@
 """Tests of the evaluation protocols. Pooled colors replace Inception and DINOv2, which other tests cover."""
 
-import csv
 import itertools
 import json
 import random
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import tomlkit
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torchvision import transforms
 
@@ -22,7 +19,7 @@ from allaprima.engine.evaluate import main
 from allaprima.engine.inference import load
 from allaprima.engine.metrics import evaluator, similarity, swd
 from allaprima.engine.metrics.distances import compute_fid
-from allaprima.engine.metrics.evaluation import compute_training_metric, evaluate, write_manifest
+from allaprima.engine.metrics.evaluation import compute_training_metric, evaluate
 from allaprima.engine.metrics.leakage import compute_leakage
 from allaprima.engine.pretrained.metric_networks import load_lpips
 from allaprima.engine.pretrained.vgg import load_vgg
@@ -31,11 +28,11 @@ from allaprima.engine.recipes.cfft.evaluator import ExemplarEvaluator
 from allaprima.engine.storage.grids import to_uint8
 from allaprima.engine.storage.model import load_model
 from allaprima.engine.storage.results import load_results
+from tests.engine.evaluation import CPU_FP32, mock_feature_networks, write_domain_dataset
 from tests.engine.runs import (
     DOMAINS,
     EDGES,
     MASK,
-    PICTURE,
     create_mask,
     create_photo,
     save_image,
@@ -43,36 +40,10 @@ from tests.engine.runs import (
     write_stargan_run,
 )
 
-CPU_FP32 = {"device": "cpu", "precision": "fp32"}
-
-
-class PooledColors(torch.nn.Module):
-    network, resizing, image_count = "2×2 colors", "2 px", 0
-
-    def __init__(self):
-        super().__init__()
-        self.batches = []
-
-    def forward(self, images):
-        self.batches.append(images)
-        self.image_count += len(images)
-        return F.adaptive_avg_pool2d(images / 255, 2).flatten(1)
-
 
 @pytest.fixture(autouse=True)
 def inception(monkeypatch):
-    network = PooledColors()
-    monkeypatch.setattr(evaluator, "load_inception", lambda _: network)
-    monkeypatch.setattr(evaluator, "load_dinov2", lambda _: PooledColors())
-    return network
-
-
-def write_domain_dataset(root, splits=(("train", 3), ("val", 2)), names=DOMAINS):
-    seeds = itertools.count()
-    for (split, count), name in itertools.product(splits, names):
-        for index in range(count):
-            save_image(create_photo(next(seeds)), root / split / name / f"{index}.png")
-    return root
+    return mock_feature_networks(monkeypatch)
 
 
 def read_center_crops(directory, size=32):
@@ -339,74 +310,3 @@ def test_swd_and_mirrored_lpips_match_direct_computation(tmp_path):
     distances = load_lpips("vgg").compute_distance(to_uint8(model.translate(photos, photos.flip(3))), to_uint8(photos))
     assert lpips_result.styles == "mirrored photo"
     assert lpips_result.value == pytest.approx(float(distances.mean()), rel=1e-4)
-
-
-@pytest.mark.parametrize("kind", ["stargan", "cfft"])
-def test_saved_outputs_give_the_same_results(tmp_path, monkeypatch, kind):
-    features = similarity.extract_vgg_features
-    monkeypatch.setattr(similarity, "extract_vgg_features", lambda vgg, images: features(vgg, images, size=32))
-    data, outputs = write_domain_dataset(tmp_path / "data", names=DOMAINS[1:]), tmp_path / "outputs"
-    flags = ["--data", data, "--outputs", 3, "--lpips", "vgg", "--vgg", "vgg16", "--batch", 3, "--device", "cpu"]
-    if kind == "stargan":
-        run = write_stargan_run(tmp_path / "run")
-    else:
-        run = write_cfft_run(tmp_path / "run", PICTURE, PICTURE)
-        flags += ["--conditions", *(shutil.copytree(data, tmp_path / name) for name in ("poses", "sketches"))]
-
-    def run_evaluation(*arguments):
-        main(list(map(str, [run, *flags, *arguments])))
-        return load_results(run)
-
-    assert not run_evaluation("--write-manifest", tmp_path / "manifest.csv")
-    expected = run_evaluation("--save-outputs", outputs)
-    manifest = (outputs / "manifest.csv").read_text()
-    assert manifest == (tmp_path / "manifest.csv").read_text()
-    rows = list(csv.DictReader(manifest.splitlines()))
-    assert sorted(outputs / row["output"] for row in rows) == sorted(outputs.rglob("*.png"))
-    model = load(run, device="cpu", precision="fp32")
-    for row in (row for row in rows[::3] if row["reference"]):  # the manifest names the inputs of each output
-        inputs = model.read([row[key] for key in ("source", "condition1") if key in row], square=True)
-        reference = read_tensor(row["reference"], model.size)
-        reference = reference.flip(3) if int(row["mirror_reference"]) else reference
-        image = next(model.render(inputs, [model.styles(reference, domain=row["target_domain"] or None)]))
-        assert F.l1_loss(image, read_tensor(outputs / row["output"], model.size)) < 0.03
-
-    monkeypatch.setattr(type(model), "render", None)
-    actual = run_evaluation("--generated", outputs)[len(expected) :]
-    assert actual == [replace(result, model=str(outputs), step=0, precision="") for result in expected]
-
-
-def test_generated_directory_accepts_other_formats_and_rejects_wrong_outputs(tmp_path):
-    model, outputs = load(write_stargan_run(tmp_path / "run"), **CPU_FP32), tmp_path / "outputs"
-    data = write_domain_dataset(tmp_path / "data", (("train", 2), ("val", 3)), DOMAINS[:2])
-    options = {"metrics": ["fid"], "outputs": 1, "styles": "reference"}
-    expected = evaluate(model, data, save_outputs=outputs, **options)[-1].value
-    first, *others = sorted(outputs.rglob("*.png"))
-    for file in (first, *others):
-        Image.open(file).resize((96, 96), Image.Resampling.NEAREST).save(file.with_suffix(".BMP"))
-    with pytest.raises(UsageError, match=f"more than one file(?s:.)*{first.stem}"):
-        evaluate(model, data, generated=outputs, **options)
-    for file in (first, *others):
-        file.unlink()
-    data = data.rename(tmp_path / "moved")
-    assert evaluate(model, data, generated=outputs, **options)[-1].value == pytest.approx(expected, rel=0.02)
-
-    with pytest.raises(UsageError, match="lacks 6 of the 12 outputs"):
-        evaluate(model, data, generated=outputs, **options | {"styles": None})
-    first.with_suffix(".BMP").write_bytes(b"")
-    with pytest.raises(UsageError, match=first.stem):
-        evaluate(model, data, generated=outputs, **options)
-    (data / "val" / "dog" / "0.png").rename(data / "val" / "dog" / "9.png")  # changes the pairs
-    with pytest.raises(UsageError, match="lacks 6 of the 6 outputs"):
-        evaluate(model, data, generated=outputs, **options)
-
-
-def test_outputs_and_manifest_replace_no_file(tmp_path):
-    run, data = write_stargan_run(tmp_path / "run"), write_domain_dataset(tmp_path / "data")
-    model = load(run)
-    for directory, message in ((run, "new or empty directory"), (data / "outputs", "is inside")):
-        with pytest.raises(UsageError, match=message):
-            evaluate(model, data, ["leakage"], save_outputs=directory)
-    with pytest.raises(UsageError, match="exists; choose another name"):
-        write_manifest(model, data, run / "model.safetensors")
-    assert [file.name for file in run.iterdir()] == ["model.safetensors"] and not (data / "outputs").exists()

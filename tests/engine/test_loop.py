@@ -14,7 +14,7 @@ from allaprima.engine.settings import resolve_settings
 from allaprima.engine.storage.directory import RunDirectory
 from allaprima.engine.storage.files import load_tensors
 from allaprima.engine.storage.model import load_model
-from allaprima.engine.training import health, logger, loop
+from allaprima.engine.training import health, logger, loop, scoring
 from allaprima.engine.training.loop import train
 from allaprima.engine.training.trainer import Trainer
 from tests.engine.training import (
@@ -132,11 +132,11 @@ def test_health_warnings_reach_terminal_and_log(data, tmp_path, monkeypatch, cap
 
 
 def test_evaluation_error_saves_its_step(data, tmp_path, monkeypatch):
-    def compute_metric(self, step, **_):
-        if step:
+    def compute_score(trainer, model, data, **_):
+        if model.step:
             raise UsageError("unreadable image")
 
-    monkeypatch.setattr(logger.TrainingLogger, "_compute_metric", compute_metric)
+    monkeypatch.setattr(scoring, "compute_score", compute_score)
     with pytest.raises(UsageError, match="unreadable image"):
         run_training(data, tmp_path, steps=5, evaluate_every=2)
     assert load_model(tmp_path).step == len(read_log(tmp_path)) == 2
@@ -229,7 +229,7 @@ def test_periodic_evaluation_logs_default_metric(data, tmp_path):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_best_model_is_kept_across_resume(data, tmp_path, monkeypatch, sign):
     monkeypatch.setattr(
-        logger.TrainingLogger, "_compute_metric", lambda self, step, **_: (sign * [9, 5, 3, 4][step], sign > 0)
+        scoring, "compute_score", lambda trainer, model, data, **_: (sign * [9, 5, 3, 4][model.step], sign > 0)
     )
     run_training(data, tmp_path, steps=2, evaluate_every=1)
     run_training(data, tmp_path, steps=3, evaluate_every=1)
@@ -237,7 +237,7 @@ def test_best_model_is_kept_across_resume(data, tmp_path, monkeypatch, sign):
 
 
 def test_changing_metric_keeps_previous_best_model(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(logger.TrainingLogger, "_compute_metric", lambda self, step, **_: (step, True))
+    monkeypatch.setattr(scoring, "compute_score", lambda trainer, model, data, **_: (model.step, True))
     run_training(data, tmp_path, steps=1, evaluate_every=1, metric="kid")
     run_training(data, tmp_path, steps=2, metric="leakage")
     assert {path.stem: load_model(path).step for path in tmp_path.glob("best*")} == {"best": 2, "best-kid-0000001": 1}

@@ -89,6 +89,20 @@ def test_cfft_loads_every_tensor_and_interpolates_positions(tmp_path):
     torch.testing.assert_close(target.ema_model.fusions[0].position[:, :2], centers.clamp(1 / 32, 31 / 32))
 
 
+@pytest.mark.parametrize(
+    ("domains", "size"), [(["cat", "dog"], 32), (["cat", "fox"], 32), (["ant", "fox"], 32), (["cat", "dog"], 64)]
+)
+def test_summary_counts_only_loaded_values(tmp_path, domains, size):
+    source, target = create_trainer(32), create_trainer(size, {"domains": domains})
+    for parameter in source.networks.parameters():
+        parameter.detach().fill_(7)
+    summary = load_initial_weights(target, save_run(source, tmp_path))
+    fractions = [float((value == 7).double().mean()) for value in target.networks.state_dict().values()]
+    partial_count = sum(0 < fraction < 1 for fraction in fractions)
+    assert summary.startswith(f"Loaded {fractions.count(1)} of {len(fractions)} tensors")
+    assert summary.endswith(f", and parts of {partial_count} more." if partial_count else f"{tmp_path}.")
+
+
 def test_munit_loads_every_tensor(tmp_path):
     source, target = create_trainer(128, model="munit"), create_trainer(64, model="munit")
     load_initial_weights(target, save_run(source, tmp_path))

@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import signal
+import sys
 import time
 
 import pytest
@@ -125,6 +126,17 @@ def test_signal_saves_current_step(data, uninterrupted_run, tmp_path, name):
     process.join()
     assert process.exitcode == 128 + signal.Signals[name]
     assert RunDirectory(tmp_path).get_last_saved_step() == len(read_log(tmp_path)) == 2
+    assert_same_run(run_training(data, tmp_path, steps=3), uninterrupted_run)
+
+
+def exit_with_code_99(number, frame):
+    sys.exit(99)
+
+
+def test_exit_in_own_signal_handler_saves_current_step(data, uninterrupted_run, tmp_path):
+    process = spawn_process(run_with_signal, data, tmp_path, signal.SIGUSR1, exit_with_code_99)
+    process.join()
+    assert (process.exitcode, RunDirectory(tmp_path).get_last_saved_step()) == (99, 2)
     assert_same_run(run_training(data, tmp_path, steps=3), uninterrupted_run)
 
 

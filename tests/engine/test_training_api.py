@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from allaprima.engine.errors import UsageError
 from allaprima.engine.inference import load
 from allaprima.engine.settings import resolve_settings
 from allaprima.engine.storage.directory import RunDirectory
-from allaprima.engine.training import logger, loop
+from allaprima.engine.training import loop, scoring
 from allaprima.engine.training.loop import train
 from tests.engine.training import TINY, load_last_checkpoint, read_files, read_log, write_domains
 
@@ -30,7 +31,7 @@ def finished(settings, tmp_path_factory):
     out, events = tmp_path_factory.mktemp("run"), []
     flags = {"out": out, "evaluate_every": 2, "metric": "kid", "save_every": 1, "keep": 3, "deterministic": True}
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as pool:
-        patch.setattr(logger.TrainingLogger, "_compute_metric", lambda *_, **__: (0.25, True))
+        patch.setattr(scoring, "compute_score", lambda *_, **__: (0.25, True))
         model = pool.submit(torch.no_grad()(train), settings | flags, [events.append]).result()
     return SimpleNamespace(out=out, events=events, model=model)
 
@@ -63,17 +64,27 @@ def raise_error(event):
     raise LookupError("the tracker is offline")
 
 
+def raise_interrupt(event):
+    raise KeyboardInterrupt
+
+
+def send_sigint(event):
+    signal.raise_signal(signal.SIGINT)
+
+
 @pytest.mark.parametrize(
     ("action", "error"),
     [
         (lambda event: event.stop_training(), None),
         (raise_error, LookupError),
-        (lambda _: signal.raise_signal(signal.SIGINT), KeyboardInterrupt),
+        (lambda _: sys.exit(), SystemExit),
+        (raise_interrupt, KeyboardInterrupt),
+        (send_sigint, KeyboardInterrupt),
     ],
-    ids=["stop", "exception", "interrupt"],
+    ids=["stop", "exception", "exit", "interrupt", "signal"],
 )
 def test_stopped_run_saves_its_last_step(settings, finished, tmp_path, action, error):
-    action_step = 1 if error is KeyboardInterrupt else 2  # a signal takes effect after the following step
+    action_step = 1 if action is send_sigint else 2  # a signal takes effect after the following step
     arguments = settings | {"out": tmp_path}, [lambda event: event.step == action_step and action(event)]
     if error:
         with pytest.raises(error):
@@ -83,6 +94,12 @@ def test_stopped_run_saves_its_last_step(settings, finished, tmp_path, action, e
         assert "step 2 of 3" in (tmp_path / "report.html").read_text()
     actual, expected = (RunDirectory(out).get_checkpoint_path(2) for out in (tmp_path, finished.out))
     assert len(read_log(tmp_path)) == 2 and actual.read_bytes() == expected.read_bytes()
+
+
+def test_second_sigint_exits_without_saving(settings, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(settings | {"out": tmp_path}, [send_sigint, send_sigint])
+    assert RunDirectory(tmp_path).get_last_saved_step() == 0
 
 
 def test_buffered_steps_each_have_an_event(settings, tmp_path, monkeypatch):

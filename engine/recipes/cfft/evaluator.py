@@ -140,7 +140,7 @@ class ExemplarEvaluator(Evaluator):
                 chunks["style"].append(similarity.compute_style_score(output_features, exemplar_features))
 
         features = {network: torch.cat(chunks[network]) for network in networks}
-        yield from self.compute_distances(metrics, self.real_files, features, styles="exemplar")
+        yield from self.compute_distances(metrics, self.real_files, features, rows, styles="exemplar")
         if "swd" in metrics:
             real, generated = (torch.cat(chunks.pop(name)) for name in ("real_patches", "generated_patches"))
             value, count = swd.compute_swd(real, generated, self.model.device), len(real) // swd.PATCHES_PER_IMAGE

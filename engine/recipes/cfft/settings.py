@@ -108,6 +108,12 @@ class CfftSettings(ProjectedSettings):
         content = super().get_implied_settings(stored) | {"extractors": (), "mask_ignore": None}
         return content | {"colour_weight": 0.0, "color_skip": False, "vgg_scale": (100.0,) * 5}
 
+    def list_unused_settings(self) -> frozenset[str]:
+        unused = super().list_unused_settings()
+        if self.backbone != "none":
+            unused |= {"colour_weight", "conditional_discriminator"}
+        return unused if self.fusion == "cfft" else unused | {"hiformer"}
+
     @property
     def stages(self) -> tuple[tuple[int, int], ...]:
         """The (window count, layer count) of each Hiformer stage."""

@@ -47,6 +47,10 @@ class StarganSettings(ProjectedSettings):
     diversity_steps: int = Field(100_000, ge=1, description="steps over which that weight decays to zero")
     reconstruction_weight: float = Field(0.0, ge=0, description="weight of self-reconstruction, which aids short runs")
 
+    def list_unused_settings(self) -> frozenset[str]:
+        unused = super().list_unused_settings()
+        return unused if self.diversity_weight else unused | {"diversity_steps"}
+
 
 class BottleneckSettings(StarganSettings):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = StarganSettings.PRESETS | {
