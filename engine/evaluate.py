@@ -50,6 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value is not None}
 
     from allaprima.engine.inference import load
+    from allaprima.engine.inference.hub_export import is_hub_directory
     from allaprima.engine.metrics.evaluation import evaluate, write_manifest
     from allaprima.engine.report.page import write_report
     from allaprima.engine.storage.hub import is_hub_id
@@ -71,6 +72,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print(*results, sep="\n")
     if is_hub_id(run):
         return  # there is no run directory to store the results in
+    if is_hub_directory(directory):  # results name local paths, and the whole directory is uploaded
+        print(f"note: the results are not stored, because {directory} is a hub directory", file=sys.stderr)
+        return
     save_results(directory, [replace(result, model=result.model or model_file) for result in results])
     if not write_report(directory):
         print(f"note: {directory / 'report.html'} was not written by allaprima, so it is unchanged", file=sys.stderr)
