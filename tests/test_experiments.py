@@ -16,8 +16,8 @@ from allaprima.engine.settings.stored import read_run_record
 from allaprima.engine.storage.results import load_results
 from experiments import curves, features, fusion, tables, trials
 from experiments.published import TABLES
+from tests.engine.evaluation import PooledColors, write_domain_dataset
 from tests.engine.runs import MASK, PICTURE, create_mask, create_photo, save_image, write_cfft_run, write_stargan_run
-from tests.engine.test_evaluate import PooledColors, write_domain_dataset
 from tests.engine.training import write_domains
 
 RELEASED_DEMO_RUN = Path(__file__).parent / "engine" / "stored" / "0.1.0" / "cfft-masks"
