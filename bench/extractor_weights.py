@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from types import ModuleType
 
 import pytest
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor
 from torchvision.models.detection import keypointrcnn_resnet50_fpn
 
 from allaprima.engine.extractors import poses, sketches
-from allaprima.engine.extractors.weights import get_cache_path
 
 HED_BLOCKS = {1: (64, 2), 2: (128, 2), 3: (256, 3), 4: (512, 3), 5: (512, 3)}  # channel and convolution counts
 
@@ -25,9 +25,7 @@ def install_hed_weights(monkeypatch: pytest.MonkeyPatch) -> dict[str, Tensor]:
             state[f"block{block}.{layer}.weight"] = gain * torch.randn(shape, generator=generator)
             state[f"block{block}.{layer}.bias"] = torch.randn(shape[0], generator=generator)
         channel_count = width
-    _save_weights({key: x.half() for key, x in state.items()}, sketches.WEIGHTS.url)
-    digest = hashlib.sha256(get_cache_path(sketches.WEIGHTS.url).read_bytes()).hexdigest()
-    monkeypatch.setattr(sketches, "WEIGHTS", sketches.WEIGHTS._replace(sha256=digest))
+    _install_weights(monkeypatch, sketches, {key: x.half() for key, x in state.items()})
     return {key: x.half().float() for key, x in state.items()}
 
 
@@ -40,11 +38,14 @@ def install_keypoint_weights(monkeypatch: pytest.MonkeyPatch) -> None:
             state[name].zero_()  # keeps the untrained activations small
     state["roi_heads.box_predictor.cls_score.bias"][1] = 1e4
     state["roi_heads.keypoint_predictor.kps_score_lowres.bias"][:] = 1e4
-    _save_weights(state, poses.WEIGHTS.url)
+    _install_weights(monkeypatch, poses, state)
     monkeypatch.setattr(poses, "MAX_PERSON_COUNT", 1)
 
 
-def _save_weights(state: dict[str, Tensor], url: str) -> None:
-    get_cache_path(url).parent.mkdir(parents=True, exist_ok=True)
-    with get_cache_path(url).open("xb") as file:  # never replaces downloaded weights
+def _install_weights(monkeypatch: pytest.MonkeyPatch, extractor_module: ModuleType, state: dict[str, Tensor]) -> None:
+    path = extractor_module.WEIGHTS.torch_hub_path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:  # never replaces downloaded weights
         torch.save(state, file)
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    monkeypatch.setattr(extractor_module, "WEIGHTS", extractor_module.WEIGHTS._replace(sha256=digest))

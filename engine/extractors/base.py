@@ -14,6 +14,7 @@ from torch import Tensor
 from allaprima.engine.data.images import ImageSource, get_source_name, read_image
 from allaprima.engine.errors import UsageError
 from allaprima.engine.extractors import EXTRACTOR_CLASSES
+from allaprima.engine.pretrained.weights import MissingWeightsError
 
 DETECTION_SIZE = 512  # the shorter side at which faces and people are detected, whatever the output's size
 MAX_ASPECT_RATIO = 8
@@ -77,5 +78,8 @@ def load_extractor(name: str, size: int, device: torch.device) -> Extractor:
         raise ExtractorUnavailableError(
             f"the extractor {name} needs the `extract` extra ({error}); run pip install '.[extract]' in the checkout"
         ) from error
-    with torch.random.fork_rng(devices=[]):  # constructing a network draws its initial weights
-        return extractor_class(size, device)
+    try:
+        with torch.random.fork_rng(devices=[]):  # constructing a network draws its initial weights
+            return extractor_class(size, device)
+    except MissingWeightsError as error:
+        raise ExtractorUnavailableError(str(error)) from error

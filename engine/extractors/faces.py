@@ -13,9 +13,10 @@ from allaprima.engine.data.augment import normalize_pixels
 from allaprima.engine.data.edges import detect_edges
 from allaprima.engine.extractors.base import Extractor
 from allaprima.engine.extractors.head import draw_heads, fit_head_pose
-from allaprima.engine.extractors.weights import WeightsFile, fetch_weights
+from allaprima.engine.pretrained.weights import WeightsFile, load_weights
 
 WEIGHTS = WeightsFile(
+    "dlib's face landmarks",
     "https://github.com/davisking/dlib-models/raw/master/shape_predictor_68_face_landmarks.dat.bz2",
     "fbdc2cb80eb9aa7a758672cbfdda32ba6300efe9b6e6c7a299ff7e736b11b92f",
     Path("/usr/share/dlib/shape_predictor_68_face_landmarks.dat"),
@@ -33,7 +34,7 @@ class FaceExtractor(Extractor):
 
     def __init__(self, size: int, device: torch.device) -> None:
         super().__init__(size, device)
-        self.predictor = dlib.shape_predictor(str(fetch_weights(WEIGHTS)))
+        self.predictor = load_weights(WEIGHTS, lambda path: dlib.shape_predictor(str(path)))
         self.detector = dlib.get_frontal_face_detector()
 
     def detect_landmarks(self, image: Image.Image) -> list[np.ndarray]:

@@ -9,9 +9,10 @@ from torch import Tensor
 from torchvision.models.detection import KeypointRCNN_ResNet50_FPN_Weights, keypointrcnn_resnet50_fpn
 
 from allaprima.engine.extractors.base import Extractor
-from allaprima.engine.extractors.weights import wrap_download_errors
+from allaprima.engine.pretrained.weights import WeightsFile, load_weights
 
-WEIGHTS = KeypointRCNN_ResNet50_FPN_Weights.COCO_V1
+COCO_WEIGHTS = KeypointRCNN_ResNet50_FPN_Weights.COCO_V1
+WEIGHTS = WeightsFile("Keypoint R-CNN", COCO_WEIGHTS.url, "fc266e95")  # torchvision publishes only this prefix
 MIN_PERSON_SCORE = 0.9
 MIN_KEYPOINT_LOGIT = 2.0  # the network also returns a position for each keypoint that is occluded or outside the image
 MIN_KEYPOINT_COUNT = 4  # OpenPose's minimum for a person
@@ -38,8 +39,9 @@ class PoseExtractor(Extractor):
     def __init__(self, size: int, device: torch.device) -> None:
         super().__init__(size, device)
         options = {"box_score_thresh": MIN_PERSON_SCORE, "box_detections_per_img": MAX_PERSON_COUNT}
-        with wrap_download_errors(WEIGHTS.url):
-            network = keypointrcnn_resnet50_fpn(weights=WEIGHTS, min_size=NETWORK_SIZE, **options)
+        network = load_weights(  # torchvision reads the file from `torch_hub_path`
+            WEIGHTS, lambda _: keypointrcnn_resnet50_fpn(weights=COCO_WEIGHTS, min_size=NETWORK_SIZE, **options)
+        )
         self.network = network.eval().to(device)
 
     def draw_batch(self, images: Sequence[Image.Image], output_size: tuple[int, int]) -> list[Image.Image | None]:
@@ -67,7 +69,7 @@ def draw_skeletons(
 
 def _convert_keypoints(positions: list[list[float]], logits: list[float]) -> dict[int, tuple[float, float]]:
     """Return the visible COCO keypoints by OpenPose's index, with the neck at the midpoint of the shoulders."""
-    rows = zip(WEIGHTS.meta["keypoint_names"], positions, logits, strict=True)
+    rows = zip(COCO_WEIGHTS.meta["keypoint_names"], positions, logits, strict=True)
     points = {name: (x, y) for name, (x, y), logit in rows if logit > MIN_KEYPOINT_LOGIT}
     if (left := points.get("left_shoulder")) and (right := points.get("right_shoulder")):
         points["neck"] = (left[0] + right[0]) / 2, (left[1] + right[1]) / 2

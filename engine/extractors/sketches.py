@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from huggingface_hub import hf_hub_url
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.models import vgg
 
 from allaprima.engine.extractors.base import Extractor
-from allaprima.engine.extractors.weights import WeightsFile, fetch_weights
 from allaprima.engine.pretrained.state_dicts import load_state_dict_file
+from allaprima.engine.pretrained.weights import HubFile, WeightsFile, load_weights
 
 WEIGHTS = WeightsFile(
-    hf_hub_url("lllyasviel/Annotators", "ControlNetHED.pth", revision="982e7edaec38759d914a963c48c4726685de7d96"),
+    "HED",
+    HubFile("lllyasviel/Annotators", "ControlNetHED.pth", revision="982e7edaec38759d914a963c48c4726685de7d96"),
     "5ca93762ffd68a29fee1af9d495bf6aab80ae86f08905fb35472a083a4c7a8fa",
 )
 
@@ -26,7 +26,7 @@ class SketchExtractor(Extractor):
 
     def __init__(self, size: int, device: torch.device) -> None:
         super().__init__(size, device)
-        weights = {key: x.float().to(device) for key, x in load_state_dict_file(fetch_weights(WEIGHTS)).items()}
+        weights = {key: x.float().to(device) for key, x in load_weights(WEIGHTS, load_state_dict_file).items()}
 
         def get_parameters(prefix: str) -> tuple[Tensor, Tensor]:
             return weights[f"{prefix}.weight"], weights[f"{prefix}.bias"]

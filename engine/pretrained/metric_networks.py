@@ -14,16 +14,13 @@ from torchvision.transforms.v2.functional import normalize
 from allaprima.engine.errors import UsageError
 from allaprima.engine.pretrained import INCEPTION_NAMES, LPIPS_BACKBONES
 from allaprima.engine.pretrained.state_dicts import load_state_dict_file
-from allaprima.engine.pretrained.vgg import load_vgg_weights
-from allaprima.engine.pretrained.weights import load_hub_weights, wrap_load_errors
+from allaprima.engine.pretrained.vgg import get_vgg_file, read_vgg_file
+from allaprima.engine.pretrained.weights import WeightsFile, load_hub_weights, load_weights
 from allaprima.models.resnet import IMAGENET_MEAN, IMAGENET_STD
 
 INCEPTION_REPOSITORY = "timm/inception_v3.tv_in1k"
 DINOV2_REPOSITORY = "timm/vit_small_patch14_dinov2.lvd142m"
-
-
-def _get_download_directory() -> Path:
-    return Path(torch.hub.get_dir(), "checkpoints")
+ALEXNET_WEIGHTS = WeightsFile("AlexNet", torchvision.models.AlexNet_Weights.IMAGENET1K_V1.url)
 
 
 class TorchvisionInception(nn.Module):
@@ -55,9 +52,8 @@ class StandardInception(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        hint = f"Put {FID_WEIGHTS_URL} in {_get_download_directory()}"
-        with wrap_load_errors(self.network, hint, "--inception torchvision"):
-            self.backbone = InceptionV3()
+        file = WeightsFile(self.network, FID_WEIGHTS_URL)  # pytorch-fid reads it from `torch_hub_path`
+        self.backbone = load_weights(file, lambda _: InceptionV3(), flag="--inception torchvision")
 
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone(images / 255)[0].flatten(1)
@@ -104,15 +100,8 @@ class Lpips(nn.Module):
     @staticmethod
     def _load_backbone_weights(backbone: str) -> dict[str, Tensor]:
         if backbone == "vgg":
-            with wrap_load_errors("VGG-16", "Download them once with network access."):
-                return load_vgg_weights("vgg16")
-        url = torchvision.models.AlexNet_Weights.IMAGENET1K_V1.url
-        path = _get_download_directory() / Path(url).name
-        with wrap_load_errors("AlexNet", f"Put {url} in {path.parent}", "--lpips vgg"):
-            if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                torch.hub.download_url_to_file(url, str(path))
-            return load_state_dict_file(path)
+            return load_weights(get_vgg_file("vgg16"), read_vgg_file)
+        return load_weights(ALEXNET_WEIGHTS, load_state_dict_file, flag="--lpips vgg")
 
     def forward(self, images: Tensor) -> list[Tensor]:
         x = normalize(images / 255, IMAGENET_MEAN, IMAGENET_STD)  # equals LPIPS's shift and scale of [−1, 1]

@@ -11,7 +11,7 @@ from torch import Tensor
 from allaprima.engine.data.demo import load_calibration_batch
 from allaprima.engine.errors import UsageError
 from allaprima.engine.pretrained.state_dicts import load_state_dict_file
-from allaprima.engine.pretrained.weights import HUB_FILE, fetch_hub_file
+from allaprima.engine.pretrained.weights import HubFile, WeightsFile, load_weights
 from allaprima.models.cfft.vgg import DEPTHS, VGG, detect_architecture, list_convolutions
 
 HINT = (
@@ -27,11 +27,14 @@ def load_vgg(source: str | Path) -> VGG:
 
 def load_vgg_weights(source: str | Path) -> dict[str, Tensor]:
     """Return the convolutions' `features.N.weight` and `features.N.bias`, in float32."""
-    path = _download_weights(source) if isinstance(source, str) and source in DEPTHS else Path(source).expanduser()
+    if isinstance(source, str) and source in DEPTHS:
+        path = load_weights(get_vgg_file(source), Path, hint=HINT)
+    else:
+        path = Path(source).expanduser()
     if not path.is_file():
         raise UsageError(f"the VGG weights {path} {'are not a file' if path.exists() else 'do not exist'}. {HINT}")
     try:
-        weights = _read_weights(path)
+        weights = read_vgg_file(path)
     except Exception as error:  # the exception type depends on the kind of corruption
         raise UsageError(f"{path} is not a safetensors file or a PyTorch state dict of tensors. {HINT}") from error
     for _, layer, shape in list_convolutions(detect_architecture(weights)):
@@ -61,17 +64,13 @@ def compute_layer_gains(vgg: VGG, mean_activations: Sequence[float]) -> Tensor:
     return (torch.tensor(mean_activations) / means).bfloat16().float()
 
 
-def _download_weights(name: str) -> Path:
-    """Return the path of torchvision's weights for the network `name`."""
+def get_vgg_file(name: str) -> WeightsFile:
+    """Return torchvision's weights for the network "vgg19" or "vgg16"."""
     repository = f"timm/{name}.tv_in1k"
-    try:
-        return fetch_hub_file(repository)
-    except Exception as error:  # hub, HTTP and file system errors have no narrower common base class
-        cause = str(error).strip().partition("\n")[0]
-        raise UsageError(f"could not download {repository}/{HUB_FILE} from huggingface.co ({cause})\n{HINT}") from error
+    return WeightsFile(repository, HubFile(repository))
 
 
-def _read_weights(path: Path) -> dict[str, Tensor]:
+def read_vgg_file(path: Path) -> dict[str, Tensor]:
     """Read the `features` weights from the state dict of a full network or of its `features` module."""
     if path.suffix.lower() == ".safetensors":
         with safe_open(path, "pt") as file:

@@ -83,10 +83,10 @@ def test_degenerate_weights_are_rejected(tmp_path, weights):
 
 
 def test_download_error_names_vgg_flag(monkeypatch):
-    def raise_connection_error(*_):
+    def raise_connection_error(*_, **__):
         raise ConnectionError("no route\nand a page of detail")
 
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", raise_connection_error)
-    with pytest.raises(UsageError, match=r"timm/vgg19\.tv_in1k/model\.safetensors.*\(no route\)\n.*--vgg FILE"):
+    with pytest.raises(UsageError, match=r"timm/vgg19\.tv_in1k: no route\. Pass --vgg FILE"):
         load_vgg("vgg19")

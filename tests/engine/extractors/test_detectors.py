@@ -1,7 +1,5 @@
 """The four extractors and their weights. Only dlib's are the published ones; no test downloads from another host."""
 
-import bz2
-import hashlib
 import os
 import sys
 
@@ -15,7 +13,6 @@ from scipy.spatial.transform import Rotation
 
 from allaprima.engine.extractors import faces, head, poses
 from allaprima.engine.extractors.base import ExtractorUnavailableError, load_extractor
-from allaprima.engine.extractors.weights import WeightsFile, fetch_weights
 from bench.extractor_weights import HED_BLOCKS, install_hed_weights, install_keypoint_weights
 from tests.engine.runs import create_photo
 
@@ -27,7 +24,6 @@ PORTRAIT_NOSE = (128, 127)
 @pytest.fixture(autouse=True)
 def hub_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
-    return tmp_path / "torch/hub/checkpoints"
 
 
 @pytest.fixture(scope="module")
@@ -39,31 +35,6 @@ def face_extractor():
 
 def extract_arrays(extractor, *images):
     return [x and np.asarray(x) for x in extractor.extract([extractor.read_photo(image) for image in images])]
-
-
-def publish_file(path, contents):
-    path.write_bytes(bz2.compress(contents) if path.suffix == ".bz2" else contents)
-    return WeightsFile(path.as_uri(), hashlib.sha256(contents).hexdigest())
-
-
-@pytest.mark.parametrize("name", ["weights.dat", "weights.dat.bz2"])
-def test_weights_are_downloaded_once(tmp_path, hub_directory, name):
-    file = publish_file(tmp_path / name, b"weights")
-    assert fetch_weights(file).read_bytes() == b"weights"
-    (tmp_path / name).unlink()
-    assert [fetch_weights(file)] == list(hub_directory.iterdir()) == [hub_directory / "weights.dat"]
-    (hub_directory / "weights.dat").write_bytes(b"weight")
-    with pytest.raises(ExtractorUnavailableError, match=r"weights\.dat does not have the SHA-256"):
-        fetch_weights(file)
-
-
-@pytest.mark.parametrize("contents", [None, b"<html>", bz2.compress(b"weights")[:-5], bz2.compress(b"other")])
-def test_failed_download_leaves_no_file(tmp_path, hub_directory, contents):
-    file = publish_file(path := tmp_path / "weights.dat.bz2", b"weights")
-    path.write_bytes(contents) if contents else path.unlink()
-    with pytest.raises(ExtractorUnavailableError, match=r"decompress it to .*checkpoints/weights\.dat$"):
-        fetch_weights(file)
-    assert not list(hub_directory.iterdir())
 
 
 def test_missing_library_names_the_extra(monkeypatch):
