@@ -40,8 +40,8 @@ def convert(
     return stored_model
 
 
-def read_state_dicts(path: Path, names: Sequence[str]) -> dict[str, dict[str, Tensor]]:
-    """Return, in float32, those of the state dicts `names` that the checkpoint at `path` has."""
+def read_state_dicts(path: Path) -> dict[str, dict[str, Tensor]]:
+    """Return every state dict in the checkpoint at `path`, in float32. Entries such as an optimizer's are omitted."""
     if not path.is_file():
         raise UsageError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
     try:
@@ -49,21 +49,23 @@ def read_state_dicts(path: Path, names: Sequence[str]) -> dict[str, dict[str, Te
     except Exception:  # the exception type depends on the kind of corruption
         raise UsageError(f"{path} is damaged, or contains more than tensors; no code in it was run") from None
     networks = {}
-    for name in names:
-        state = checkpoint.get(name) if isinstance(checkpoint, dict) else None
-        if isinstance(state, dict) and state and all(isinstance(value, Tensor) for value in state.values()):
-            # Forks that train with DataParallel leave its prefix on the keys.
-            networks[name] = {str(key).removeprefix("module."): value.float() for key, value in state.items()}
-            if key := find_non_finite(networks[name]):
-                raise UsageError(f"{path} is damaged: the weights of {name}.{key} are not finite")
+    for name, state in checkpoint.items() if isinstance(checkpoint, dict) else ():
+        if not (isinstance(state, dict) and any(isinstance(value, Tensor) for value in state.values())):
+            continue
+        if keys := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+            raise UsageError(f"{path} is not a checkpoint of state dicts: {name}.{keys[0]} is not a tensor")
+        # Forks that train with DataParallel leave its prefix on the keys.
+        networks[str(name)] = {str(key).removeprefix("module."): value.float() for key, value in state.items()}
+        if key := find_non_finite(networks[str(name)]):
+            raise UsageError(f"{path} is damaged: the weights of {name}.{key} are not finite")
     return networks
 
 
 @contextmanager
 def wrap_layout_errors(path: Path, layout: str) -> Iterator[None]:
-    """Raise `UsageError` for a missing key or a wrong shape, while the weights in `path` are converted and loaded."""
+    """Raise `UsageError` for a missing or unexpected key or a wrong shape, while the weights in `path` are loaded."""
     try:
         yield
-    except (KeyError, RuntimeError, ValueError) as error:
+    except (KeyError, IndexError, RuntimeError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
         raise UsageError(f"{path} does not have {layout}: {cause}") from None

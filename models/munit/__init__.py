@@ -1,5 +1,5 @@
 """MUNIT (Huang et al., 2018), with an optional content bottleneck (Gabbay and Hoshen, 2020)."""
 
-from allaprima.models.munit.networks import CODE_STRIDE, STYLE_DIM, Discriminator, Generator, Munit
+from allaprima.models.munit.networks import CODE_STRIDE, Discriminator, Generator, Munit
 
-__all__ = ["CODE_STRIDE", "STYLE_DIM", "Discriminator", "Generator", "Munit"]
+__all__ = ["CODE_STRIDE", "Discriminator", "Generator", "Munit"]

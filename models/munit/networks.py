@@ -32,11 +32,11 @@ class ContentEncoder(nn.Module):
 
 
 class StyleEncoder(nn.Module):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, style_dim: int) -> None:
         super().__init__()
         self.stem = Conv(3, channels, 7)
         self.convs = nn.ModuleList(Conv(a * channels, b * channels, 4, 2) for a, b in pairwise((1, 2, 4, 4, 4)))
-        self.head = Linear(4 * channels, STYLE_DIM)
+        self.head = Linear(4 * channels, style_dim)
 
     def forward(self, image: Tensor) -> Tensor:
         x = self.stem(image)
@@ -46,10 +46,10 @@ class StyleEncoder(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, style_dim: int, mlp_dim: int) -> None:
         super().__init__()
-        self.code_channels = hidden = 4 * channels
-        features = STYLE_DIM, hidden, hidden, 4 * BLOCK_COUNT * self.code_channels  # two shifts and scales per block
+        self.code_channels = 4 * channels
+        features = style_dim, mlp_dim, mlp_dim, 4 * BLOCK_COUNT * self.code_channels  # two shifts and scales per block
         self.mlp = nn.ModuleList(Linear(a, b) for a, b in pairwise(features))
         self.blocks = nn.ModuleList(ResidualBlock(self.code_channels) for _ in range(BLOCK_COUNT))
         self.convs = nn.ModuleList(UpsamplingConv(2 * count, count) for count in (2 * channels, channels))
@@ -68,22 +68,23 @@ class Decoder(nn.Module):
 
 
 class Generator(nn.Module):
-    """The autoencoder of one domain."""
+    """The autoencoder of one domain. `mlp_dim` defaults to the channel count of the content code."""
 
-    def __init__(self, width: float = 1.0) -> None:
+    def __init__(self, width: float = 1.0, style_dim: int = STYLE_DIM, mlp_dim: int | None = None) -> None:
         super().__init__()
         channels = scale_channels(BASE_CHANNELS, width)
         self.encoder = ContentEncoder(channels)
-        self.style_encoder = StyleEncoder(channels)
-        self.decoder = Decoder(channels)
+        self.style_encoder = StyleEncoder(channels, style_dim)
+        self.decoder = Decoder(channels, style_dim, mlp_dim or 4 * channels)
 
 
 class Munit(nn.Module):
     """The generators of the two domains, which share the space of content codes."""
 
-    def __init__(self, width: float = 1.0) -> None:
+    def __init__(self, width: float = 1.0, style_dim: int = STYLE_DIM, mlp_dim: int | None = None) -> None:
         super().__init__()
-        self.a, self.b = Generator(width), Generator(width)
+        self.style_dim = style_dim
+        self.a, self.b = (Generator(width, style_dim, mlp_dim) for _ in range(2))
 
     def get_generator(self, domain: int) -> Generator:
         return (self.a, self.b)[domain]

@@ -1,6 +1,7 @@
 """Weights in the layout of NVlabs/MUNIT's checkpoints, renamed for these networks.
 
-Biases that an instance norm cancels, and the norms' unused buffers, are dropped. A missing tensor raises KeyError.
+Biases that an instance norm cancels, and the norms' unused buffers, are dropped. A missing tensor raises KeyError,
+and any other tensor ValueError.
 """
 
 from collections.abc import Mapping
@@ -8,20 +9,23 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from allaprima.models.munit.networks import BLOCK_COUNT, SCALE_COUNT
+from allaprima.models.official import check_no_keys_remain
 
 StateDict = Mapping[str, Tensor]
+
+_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def convert_official_weights(
     generators: Mapping[str, StateDict], discriminators: Mapping[str, StateDict]
 ) -> dict[str, Tensor]:
     """Return tensors keyed `model.…` and `discriminator.…`, from state dicts that are keyed `a` and `b`."""
-    parts = {f"model.{domain}": _convert_generator(state) for domain, state in generators.items()}
-    parts |= {f"discriminator.{domain}": _convert_discriminator(state) for domain, state in discriminators.items()}
+    parts = {f"model.{domain}": _convert_generator(dict(state)) for domain, state in generators.items()}
+    parts |= {f"discriminator.{domain}": _convert_discriminator(dict(x)) for domain, x in discriminators.items()}
     return {f"{prefix}.{name}": tensor for prefix, part in parts.items() for name, tensor in part.items()}
 
 
-def _convert_generator(state: StateDict) -> dict[str, Tensor]:
+def _convert_generator(state: dict[str, Tensor]) -> dict[str, Tensor]:
     unbiased = _name_convs("encoder", "enc_content.model", 3)
     for new, old in (("encoder", "enc_content.model.3"), ("decoder", "dec.model.0")):
         for block in range(BLOCK_COUNT):
@@ -31,16 +35,22 @@ def _convert_generator(state: StateDict) -> dict[str, Tensor]:
     biased |= {f"decoder.mlp.{index}": f"mlp.model.{index}.fc" for index in range(3)}
     biased |= {f"decoder.convs.{index}": f"dec.model.{2 * index + 2}.conv" for index in range(2)}
     norms = {f"decoder.norms.{index}": f"dec.model.{2 * index + 2}.norm" for index in range(2)}
-    result = _rename_layers(state, unbiased, "weight") | _rename_layers(state, biased, "weight", "bias")
+    result = _pop_layers(state, unbiased, "weight") | _pop_layers(state, biased, "weight", "bias")
     result["style_encoder.head.weight"] = result["style_encoder.head.weight"].flatten(1)
-    return result | _rename_layers(state, norms, "gamma", "beta")
+    result |= _pop_layers(state, norms, "gamma", "beta")
+    unused = {f"{conv}.bias" for conv in unbiased.values()}
+    unused |= {f"{conv.removesuffix('conv')}norm.{name}" for conv in unbiased.values() for name in _NORM_BUFFERS}
+    check_no_keys_remain("the generator", state.keys() - unused)
+    return result
 
 
-def _convert_discriminator(state: StateDict) -> dict[str, Tensor]:
+def _convert_discriminator(state: dict[str, Tensor]) -> dict[str, Tensor]:
     layers: dict[str, str] = {}
     for scale in range(SCALE_COUNT):
         layers |= _name_convs(f"scales.{scale}", f"cnns.{scale}", 4) | {f"scales.{scale}.head": f"cnns.{scale}.4"}
-    return _rename_layers(state, layers, "weight", "bias")
+    result = _pop_layers(state, layers, "weight", "bias")
+    check_no_keys_remain("the discriminator", state.keys())
+    return result
 
 
 def _name_convs(new: str, old: str, count: int) -> dict[str, str]:
@@ -49,5 +59,5 @@ def _name_convs(new: str, old: str, count: int) -> dict[str, str]:
     return {f"{new}.{name}": f"{old}.{index}.conv" for index, name in enumerate(names)}
 
 
-def _rename_layers(state: StateDict, layers: Mapping[str, str], *kinds: str) -> dict[str, Tensor]:
-    return {f"{new}.{kind}": state[f"{old}.{kind}"] for new, old in layers.items() for kind in kinds}
+def _pop_layers(state: dict[str, Tensor], layers: Mapping[str, str], *kinds: str) -> dict[str, Tensor]:
+    return {f"{new}.{kind}": state.pop(f"{old}.{kind}") for new, old in layers.items() for kind in kinds}

@@ -29,7 +29,7 @@ def small_checkpoint(generator_size=32):
         "style_encoder": textbook.StyleEncoder(32, 3, 1 / 16),
         "discriminator": textbook.Discriminator(32, 3, 1 / 16),
     }
-    return {name: network.state_dict() for name, network in networks.items()}
+    return get_state_dicts(networks)
 
 
 def test_official_checkpoint_matches_reference_outputs(tmp_path):
@@ -71,6 +71,42 @@ def remove_key(checkpoint, network, key):
     return checkpoint
 
 
+def set_tensor(network, key, *shape):
+    checkpoint = small_checkpoint()
+    checkpoint.setdefault(network, {})[key] = torch.ones(shape)
+    return checkpoint
+
+
+def resize_codes(latent_dim, style_dim):
+    """Return the networks of the official code's `--latent_dim` and `--style_dim`."""
+    networks = textbook.build_networks(32, 3, 1 / 16)
+    for name, layer in list(networks.named_modules()):
+        if name == "mapping_network.shared.0":
+            networks.set_submodule(name, torch.nn.Linear(latent_dim, layer.out_features))
+        elif name.endswith(".fc"):
+            networks.set_submodule(name, torch.nn.Linear(style_dim, layer.out_features))
+        elif isinstance(layer, torch.nn.Linear) and layer.out_features == 64:
+            networks.set_submodule(name, torch.nn.Linear(layer.in_features, style_dim))
+    return networks.requires_grad_(False)
+
+
+def get_state_dicts(networks):
+    return {name: network.state_dict() for name, network in networks.items()}
+
+
+def test_shorter_codes_give_the_same_outputs(tmp_path):
+    networks = resize_codes(latent_dim=5, style_dim=12)
+    torch.save(get_state_dicts(networks), tmp_path / "c.ckpt")
+    convert(tmp_path / "c.ckpt", tmp_path / "run")
+    model, domain = load_model(tmp_path / "run").network, torch.tensor([1])
+    image, latent = create_image("x", (1, 3, 32, 32)).float(), create_image("z", (1, 16)).float()
+    for style, expected_style in (
+        (model.mapping(latent, domain), networks.mapping_network(latent[:, :5], domain)),
+        (model.style_encoder(image, domain), networks.style_encoder(image, domain)),
+    ):
+        torch.testing.assert_close(model(image, style), networks.generator(image, expected_style), rtol=0, atol=1e-4)
+
+
 def insert_nan(checkpoint):
     checkpoint["generator"]["from_rgb.bias"][0] = torch.nan
     return checkpoint
@@ -86,6 +122,15 @@ def insert_nan(checkpoint):
         (lambda: remove_key(small_checkpoint(), "generator", "to_rgb.2.bias"), NAMES, "lacks 'to_rgb.2.bias'"),
         (lambda: remove_key(small_checkpoint(), "generator", "encode.0.conv2.weight"), NAMES, "conv2.weight"),
         (lambda: insert_nan(small_checkpoint()), NAMES, "not finite"),
+        (lambda: set_tensor("generator", "attention.weight", 4), NAMES, "unexpected keys: attention.weight"),
+        (lambda: set_tensor("generator", "decode.0.noise.weight", 4), NAMES, "blocks.0.noise.weight"),
+        (lambda: set_tensor("mapping_network", "shared.8.weight", 32, 32), NAMES, "unexpected keys: shared.8.weight"),
+        (lambda: set_tensor("style_encoder", "unshared.0.scale", 64), NAMES, "unexpected keys: unshared.0.scale"),
+        (lambda: set_tensor("generator_ema", "from_rgb.bias", 32), NAMES, "generator_ema has unexpected keys"),
+        (lambda: set_tensor("discriminator", "main.1.conv1.weight_u", 32), NAMES, "conv1.weight_u"),
+        (lambda: set_tensor("discriminator", "main.0.weight", 8, 3, 3, 3), NAMES, "size mismatch for trunk.stem"),
+        (lambda: get_state_dicts(resize_codes(16, 128)), NAMES, "--style_dim 128, and the limit is 64"),
+        (lambda: get_state_dicts(resize_codes(32, 64)), NAMES, "--latent_dim 32, and the limit is 16"),
     ],
 )
 def test_unsupported_checkpoints_raise_usage_error(tmp_path, make, domains, message):

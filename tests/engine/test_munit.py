@@ -1,6 +1,7 @@
 """MUNIT's data, schedule, translation, evaluation and checkpoint import."""
 
 from contextlib import closing
+from itertools import pairwise
 
 import pytest
 import torch
@@ -11,9 +12,12 @@ from allaprima.engine.data import batches
 from allaprima.engine.errors import UsageError
 from allaprima.engine.inference import load
 from allaprima.engine.metrics.evaluation import evaluate
+from allaprima.engine.recipes.munit.checkpoint import import_checkpoint
 from allaprima.engine.recipes.munit.recipe import MunitRecipe
 from allaprima.engine.runtime.device import Runtime
-from allaprima.engine.settings import validate_settings
+from allaprima.engine.settings import resolve_settings, validate_settings
+from allaprima.engine.settings.stored import migrate_settings
+from allaprima.engine.training.loop import train
 from allaprima.engine.training.trainer import Trainer
 from bench.baselines import munit as baseline
 from tests.engine.runs import create_photo, save_image
@@ -153,14 +157,76 @@ def test_unsupported_checkpoints_raise_usage_error(networks, tmp_path):
     for checkpoint, domains, message in (
         (generators, "abc", "two domains"),
         ({"gen": {"state": {}}}, "ab", "no weights under the keys a and b"),
+        (generators | {"c": generators["a"]}, "ab", "unexpected keys: c"),
         (discriminators, "ab", "lacks 'enc_content"),
         (grayscale, "ab", "size mismatch for a.encoder.stem"),
     ):
         torch.save(checkpoint, tmp_path / "gen_1.pt")
         with pytest.raises(UsageError, match=message):
             convert(tmp_path / "gen_1.pt", tmp_path / "run", domains)
-    torch.save(generators, tmp_path / "gen_1.pt")
-    torch.save(baseline.get_checkpoint(baseline.build_networks(1 / 8), "dis"), tmp_path / "dis_1.pt")
-    with pytest.raises(UsageError, match=r"dis_1\.pt does not have"):
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [
+        ("gen", "enc_content.model.3.model.4.model.0.conv.weight"),  # n_res: 5
+        ("gen", "enc_style.model.0.activation.weight"),  # activ: prelu
+        ("gen", "enc_content.model.0.norm.weight"),  # an affine instance norm
+        ("gen", "enc_style.model.0.norm.running_mean"),  # a norm in the style encoder
+        ("dis", "cnns.3.0.conv.weight"),  # num_scales: 4
+        ("dis", "cnns.0.1.norm.gamma"),  # norm: ln
+    ],
+)
+def test_unknown_keys_are_named(networks, tmp_path, kind, key):
+    for each_kind in ("gen", "dis"):
+        checkpoint = baseline.get_checkpoint(networks, each_kind)
+        checkpoint["b"] |= {key: torch.ones(4)} if each_kind == kind else {}
+        torch.save(checkpoint, tmp_path / f"{each_kind}_1.pt")
+    with pytest.raises(UsageError, match=rf"{kind}_1\.pt does not have .* unexpected keys: {key}"):
         convert(tmp_path / "gen_1.pt", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("dim", "style_dim", "mlp_dim", "discriminator_dim"), [(4, 8, 256, 8), (3, 5, 10, 1)])
+def test_independent_widths_translate_and_initialize_training(tmp_path, dim, style_dim, mlp_dim, discriminator_dim):
+    torch.manual_seed(0)
+    networks = baseline.build_networks(dim / 64)
+    for domain in "ab":
+        generator = networks[f"gen_{domain}"]
+        generator.enc_style.model[6] = torch.nn.Conv2d(4 * dim, style_dim, 1)
+        for layer, sizes in zip(generator.mlp.model, pairwise((style_dim, mlp_dim, mlp_dim, 64 * dim)), strict=True):
+            layer.fc = torch.nn.Linear(*sizes)
+        networks[f"dis_{domain}"] = baseline.Discriminator(discriminator_dim)
+    for kind in ("gen", "dis"):
+        torch.save(baseline.get_checkpoint(networks.requires_grad_(False), kind), tmp_path / f"{kind}_1.pt")
+    imported = convert(tmp_path / "gen_1.pt", tmp_path / "imported", ("cat", "dog"))
+
+    model = load(imported, device="cpu", precision="fp32")
+    source, reference = (create_image(name, (1, 3, 64, 64)).float() for name in "xy")
+    expected = translate_with_baseline(networks, "a", "b", source, reference)
+    torch.testing.assert_close(model.translate(source, reference, domain="dog"), expected, rtol=0, atol=1e-4)
+    latent = torch.randn(1, style_dim, generator=torch.Generator().manual_seed(3))
+    expected = networks.gen_b.decode(networks.gen_a.encode_content(source), latent)
+    torch.testing.assert_close(model.translate(source, domain="dog", seed=3), expected, rtol=0, atol=1e-4)
+
+    directories = {"data": write_domains(tmp_path / "data"), "init": imported, "out": tmp_path / "run"}
+    train(resolve_settings(steps=1, device="cpu", **directories))
+    weights = load_last_checkpoint(tmp_path / "run")
+    for name, layer in (
+        ("model.a.decoder.mlp.0", networks.gen_a.mlp.model[0].fc),
+        ("discriminator.b.scales.0.stem", networks.dis_b.cnns[0][0].conv),
+    ):
+        assert (weights[f"weights.{name}.weight"] - layer.weight).abs().max() < 2e-4
+
+
+def test_generators_wider_than_the_official_ones_are_imported(tmp_path):
+    torch.save(baseline.get_checkpoint(baseline.build_networks(65 / 64).half(), "gen"), tmp_path / "gen_1.pt")
+    model, _ = import_checkpoint(tmp_path / "gen_1.pt", ["cat", "dog"])
+    assert len(model.network.a.encoder.stem.weight) == 65
+
+
+def test_settings_without_layer_sizes_migrate_to_the_official_ones():
+    fixed = validate_settings(TINY).dump_fixed()
+    stored = {key: value for key, value in fixed.items() if key not in ("style_dim", "mlp_dim", "discriminator_width")}
+    assert migrate_settings(stored) == fixed

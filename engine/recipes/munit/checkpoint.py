@@ -15,6 +15,11 @@ from allaprima.engine.storage.model import StoredModel
 from allaprima.models.munit import Discriminator
 from allaprima.models.munit.networks import BASE_CHANNELS
 from allaprima.models.munit.official import convert_official_weights
+from allaprima.models.official import check_no_keys_remain
+
+# With the keys of the official configuration files.
+_GENERATOR_LAYOUT = "MUNIT's default layers (input_dim 3, n_downsample 2, n_res 4, activ relu)"
+_DISCRIMINATOR_LAYOUT = "MUNIT's default layers (input_dim 3, n_layer 4, num_scales 3, norm none, activ lrelu)"
 
 
 def import_checkpoint(
@@ -26,27 +31,40 @@ def import_checkpoint(
     """
     if len(domains) != 2:
         raise UsageError(f"a MUNIT checkpoint has two domains, A and B, but --domains names {len(domains)}")
-    generators, discriminators = _read_domains(path), {}
     match = re.fullmatch(r"gen_(\d+)\.pt", path.name)
-    layout = "MUNIT's Edges2Shoes layout"
-    with wrap_layout_errors(path, layout):
+    generators = _read_domains(path)
+    with wrap_layout_errors(path, _GENERATOR_LAYOUT):
         weights = select_by_prefix(convert_official_weights(generators, {}), "model")
+        mlp_dim, style_dim = weights["a.decoder.mlp.0.weight"].shape
         width = len(weights["a.encoder.stem.weight"]) / BASE_CHANNELS
-        settings = validate_settings({"model": "munit", "width": width} | ({} if size is None else {"size": size}))
-        step = int(match[1]) if match else 0
-        model: StoredModel = StoredModel.from_weights(weights, settings, {"domains": list(domains)}, step)
+    values = {"model": "munit", "width": width, "style_dim": style_dim, "mlp_dim": mlp_dim}
+    discriminators: dict[str, Tensor] = {}
     if match and (sibling := path.with_name(f"dis_{match[1]}.pt")).exists():
-        states = _read_domains(sibling)
-        with wrap_layout_errors(sibling, layout), torch.device("meta"):
-            discriminators = convert_official_weights({}, states)
+        discriminators, values["discriminator_width"] = _import_discriminators(sibling)
+    settings = validate_settings(values | ({} if size is None else {"size": size}))
+    with wrap_layout_errors(path, _GENERATOR_LAYOUT):
+        step = int(match[1]) if match else 0
+        return StoredModel.from_weights(weights, settings, {"domains": list(domains)}, step), discriminators
+
+
+def _import_discriminators(path: Path) -> tuple[dict[str, Tensor], float]:
+    """Return the weights and their width, which is independent of the generators'."""
+    try:
+        states = _read_domains(path)
+        with wrap_layout_errors(path, _DISCRIMINATOR_LAYOUT), torch.device("meta"):
+            weights = convert_official_weights({}, states)
+            width = len(weights["discriminator.a.scales.0.stem.weight"]) / BASE_CHANNELS
             for domain in "ab":  # validates the shapes
-                state = select_by_prefix(discriminators, f"discriminator.{domain}")
-                Discriminator(width).load_state_dict(state, assign=True)
-    return model, discriminators
+                Discriminator(width).load_state_dict(select_by_prefix(weights, f"discriminator.{domain}"), assign=True)
+    except UsageError as error:
+        raise UsageError(f"{error}. Move that file to another directory to import only the generators") from None
+    return weights, width
 
 
 def _read_domains(path: Path) -> dict[str, dict[str, Tensor]]:
-    networks = read_state_dicts(path, ("a", "b"))
-    if len(networks) < 2:
+    networks = read_state_dicts(path)
+    if not networks.keys() >= {"a", "b"}:
         raise UsageError(f"{path} has no weights under the keys a and b; pass MUNIT's gen_NNNNNNNN.pt")
+    with wrap_layout_errors(path, "MUNIT's two domains"):
+        check_no_keys_remain("the file", networks.keys() - {"a", "b"})
     return networks

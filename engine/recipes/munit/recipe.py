@@ -18,7 +18,7 @@ from allaprima.kernels import mean_distance
 from allaprima.models.augment import RANDOM_VALUE_COUNT, apply_augmentation
 from allaprima.models.bottleneck import add_code_noise, compute_code_penalty
 from allaprima.models.layers import freeze_parameters, upcast_to_fp32
-from allaprima.models.munit import CODE_STRIDE, STYLE_DIM, Discriminator, Generator, Munit
+from allaprima.models.munit import CODE_STRIDE, Discriminator, Generator, Munit
 
 DEMO_PHOTOS = ("chelsea", "rocket")
 OTHER_DOMAIN = {"a": "b", "b": "a"}
@@ -34,8 +34,9 @@ class MunitRecipe(Recipe[MunitSettings, DomainInfo, Munit]):
         super().__init__(settings, dataset_info, runtime)
         self.model = runtime.move_to_device(self.build_network(settings, dataset_info))
         self.generators = {"a": self.model.a, "b": self.model.b}
+        discriminator_width = settings.discriminator_width or settings.width
         self.discriminator = runtime.move_to_device(
-            nn.ModuleDict({domain: Discriminator(settings.width) for domain in self.generators})
+            nn.ModuleDict({domain: Discriminator(discriminator_width) for domain in self.generators})
         )
         self.discriminators = {"discriminator": self.discriminator}
         self.optimizers = {
@@ -59,7 +60,7 @@ class MunitRecipe(Recipe[MunitSettings, DomainInfo, Munit]):
 
     @staticmethod
     def build_network(settings: MunitSettings, dataset_info: DomainInfo) -> Munit:
-        return Munit(settings.width)
+        return Munit(settings.width, settings.style_dim, settings.mlp_dim)
 
     def get_learning_rate_scale(self, step: int) -> float:
         return 0.5 ** ((step - 1) // self.settings.halve_every)
@@ -151,7 +152,7 @@ class MunitRecipe(Recipe[MunitSettings, DomainInfo, Munit]):
 
     def _get_noise_specs(self) -> dict[str, NoiseSpec]:
         updates, code_size = [update.name for update in self.updates], self.settings.size // CODE_STRIDE
-        specs = {f"{name}_style": NoiseSpec((STYLE_DIM,)) for name in updates}
+        specs = {f"{name}_style": NoiseSpec((self.settings.style_dim,)) for name in updates}
         if self.settings.noise:
             shape = code_size, code_size, self.model.a.decoder.code_channels
             specs |= {f"noise/{name}": NoiseSpec(shape) for name in (*updates, "reconstruction")}

@@ -15,7 +15,7 @@ from allaprima.engine.inference.inputs import ImageInputs, to_list
 from allaprima.engine.inference.translator import ExportSignature
 from allaprima.engine.runtime.device import Runtime
 from allaprima.engine.storage.model import StoredModel
-from allaprima.models.munit import CODE_STRIDE, STYLE_DIM, Generator, Munit
+from allaprima.models.munit import CODE_STRIDE, Generator, Munit
 
 
 class MunitTranslator(DomainTranslator):
@@ -56,10 +56,11 @@ class MunitTranslator(DomainTranslator):
         return torch.stack([next(rows[target]) for target in targets])
 
     def sample_styles(self, domain: str | None, count: int, seed: int) -> Tensor:
-        return F.pad(self.sample_latents(count, STYLE_DIM, seed), (0, 1), value=self.get_domain_index(domain))
+        latents = self.sample_latents(count, self.network.style_dim, seed)
+        return F.pad(latents, (0, 1), value=self.get_domain_index(domain))
 
     def render(self, inputs: Sequence[Tensor], styles: Sequence[Tensor]) -> Iterator[Tensor]:
-        targets = [set(style[:, STYLE_DIM].tolist()) for style in styles]
+        targets = [set(style[:, -1].tolist()) for style in styles]
         if not all(each <= {0, 1} for each in targets):
             raise UsageError("munit has a style space for each domain; interpolate between references of one domain")
         # These generators are lazy, so a view encodes the sources only if a style needs it.
@@ -69,7 +70,7 @@ class MunitTranslator(DomainTranslator):
         ]
         for style, indices in zip(styles, targets, strict=True):
             images = [next(outputs[index]) for index in range(2) if index in indices]
-            yield images[0] if len(images) == 1 else _select_domain(style[:, STYLE_DIM].to(self.device), images)
+            yield images[0] if len(images) == 1 else _select_domain(style[:, -1].to(self.device), images)
 
     def encode_style(self, images: Tensor, *labels: Tensor) -> Tensor:
         style = self._target.style_encoder(images.to(self.runtime.dtype))
@@ -79,7 +80,7 @@ class MunitTranslator(DomainTranslator):
         return self._source.encoder(inputs[0].to(self.runtime.dtype))
 
     def decode(self, code: Tensor, style: Tensor) -> Tensor:
-        return self._target.decoder(code, style[:, :STYLE_DIM]).to(self.runtime.weight_dtype)
+        return self._target.decoder(code, style[:, :-1]).to(self.runtime.weight_dtype)
 
     @staticmethod
     def get_export_signature(model: StoredModel, sampled: bool) -> ExportSignature:
@@ -91,7 +92,7 @@ class MunitTranslator(DomainTranslator):
             return _select_domain(domain, images)
 
         image = (3, model.settings.size, model.settings.size)
-        style_shapes = {"latent": (STYLE_DIM,)} if sampled else {"reference": image}
+        style_shapes = {"latent": (model.network.style_dim,)} if sampled else {"reference": image}
         return translate, {"source": image, **style_shapes, "domain": ()}
 
     def _create_view(self, source: int, target: int) -> Self:
