@@ -9,7 +9,7 @@ from torch import Tensor
 from allaprima.engine.data.augment import IDENTITY_MATRIX, sample_resized_crops, transform_images
 from allaprima.engine.data.decode import CropRequest
 from allaprima.engine.data.files import StrPath, list_images, normalize_name
-from allaprima.engine.data.index import compute_fingerprint, scan_files
+from allaprima.engine.data.index import compute_fingerprint, scan_photos
 from allaprima.engine.data.loader import Batch, BatchSpec, TrainingData, create_rng, group_files
 from allaprima.engine.data.splits import Splits, split_images
 from allaprima.engine.errors import UsageError
@@ -47,7 +47,7 @@ class DomainData(TrainingData):
             for split, members in splits.items()
         }
         included = [name for members in splits.values() for name in members]
-        files = dict(zip(included, scan_files(root, included), strict=True))
+        files = dict(zip(included, scan_photos(root, included), strict=True))
         groups = {
             split: dict(sorted(group_files(members, files).items())) for split, members in splits.items() if members
         }

@@ -15,7 +15,7 @@ from allaprima.engine.data.content import ContentSpec, encode_one_hot
 from allaprima.engine.data.decode import CropRequest
 from allaprima.engine.data.edges import detect_edges
 from allaprima.engine.data.files import StrPath, list_images, match_names, raise_if_errors
-from allaprima.engine.data.index import ImageFile, compute_fingerprint, scan_files
+from allaprima.engine.data.index import ImageFile, compute_fingerprint, scan_files, scan_photos
 from allaprima.engine.data.loader import Batch, BatchSpec, TrainingData, create_rng, group_files
 from allaprima.engine.data.masks import build_classes, ignore_class, match_classes
 from allaprima.engine.data.pairs import read_pairs
@@ -228,7 +228,8 @@ def _scan_directories(roots: Sequence[StrPath], names: Sequence[list[str]], has_
     columns, errors = [], []
     for index, root in enumerate(roots):
         try:
-            columns.append(scan_files(root, names[index], is_mask=has_masks and index == 1))
+            is_mask = has_masks and index == 1
+            columns.append(scan_files(root, names[index], is_mask) if index else scan_photos(root, names[index]))
         except UsageError as error:
             errors.append(str(error))
     if errors:

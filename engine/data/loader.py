@@ -17,6 +17,7 @@ from torch import Tensor
 from allaprima.engine.data.decode import CropRequest, DaliDecoder, PillowDecoder, copy_to_device, select_loader
 from allaprima.engine.data.index import ImageFile
 from allaprima.engine.data.masks import MaskClass
+from allaprima.engine.data.rules import get_rules_version
 from allaprima.engine.errors import UsageError
 
 Batch = dict[str, Tensor]
@@ -44,6 +45,7 @@ class TrainingData(abc.ABC):
     excluded_count: int
     classes: Sequence[MaskClass] = field(default=(), init=False)
     crops_per_photo: int = field(default=1, init=False)
+    rules_version: int = field(default_factory=get_rules_version, init=False)
 
     def __post_init__(self) -> None:
         # If photos are large enough, decode them above `size`, so that crops need no upsampling.

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from allaprima.engine.data.files import StrPath, normalize_name, raise_if_errors
+from allaprima.engine.data.rules import get_rules_version
 
 Splits = dict[str, dict[str, str]]
 
@@ -25,6 +26,8 @@ _QUALIFIED_NAMES = (
     re.compile(rf"{_KEYWORD}(?:[-_. ]+|(?<=[a-z])(?=[A-Z])|(?={_GENERIC_QUALIFIER}$))(?P<qualifier>.+)"),
     re.compile(rf"(?P<qualifier>.+?)(?:[-_. ]+|(?<=[a-z])(?=[A-Z])){_KEYWORD}"),
 )
+# A keyword joined to its qualifier: traina, traincat, cattest. Most such names are words, such as valley and contest.
+_JOINED_NAMES = (re.compile(rf"{_KEYWORD}(?P<qualifier>[^\W_].*)"), re.compile(rf"(?P<qualifier>.*?[^\W_]){_KEYWORD}"))
 
 
 class _SplitName(NamedTuple):
@@ -81,14 +84,41 @@ def infer_domain(path: StrPath, domains: Collection[str]) -> str | None:
             if _is_generic(split_name.qualifier):
                 candidates += [*parts[index + 1 : index + 2], parts[index - 1]]
             break
+        candidates += [split_name.qualifier for split_name in _parse_joined_name(parts[index])]
     return next((name for name in candidates if name in domains), None)
 
 
 def _parse_split_name(name: str, allow_qualified: bool) -> _SplitName | None:
     for pattern in (_STANDARD_NAME, *(_QUALIFIED_NAMES if allow_qualified else ())):
         if match := pattern.fullmatch(name):
-            return _SplitName(next(key for key in ("train", *_HELD_OUT_SPLITS) if match[key]), match["qualifier"] or "")
+            return _SplitName(_get_split(match), match["qualifier"] or "")
     return None
+
+
+def _get_split(match: re.Match[str]) -> str:
+    return next(split for split in ("train", *_HELD_OUT_SPLITS) if match[split])
+
+
+def _parse_joined_name(name: str) -> list[_SplitName]:
+    """Return each reading of `name`, with a domain letter in upper case. The s of a plural is not a qualifier."""
+    matches = filter(None, (pattern.fullmatch(name) for pattern in _JOINED_NAMES))
+    readings = [(_get_split(match), match["qualifier"]) for match in matches if match["qualifier"].lower() != "s"]
+    return [_SplitName(split, text.upper() if len(text) == 1 else text) for split, text in readings]
+
+
+def _separate_joined_names(siblings: Collection[str]) -> dict[str, str]:
+    """Map the joined names that their `siblings` confirm as splits to regular ones: `traina` gives `train_A`.
+
+    They are confirmed by the training directories A and B, or by a qualifier that both kinds of split have.
+    """
+    regular = {name: parsed for name in siblings if (parsed := _parse_split_name(name, allow_qualified=True))}
+    joined = [(name, parsed) for name in siblings if name not in regular for parsed in _parse_joined_name(name)]
+    readings = [*regular.values(), *(parsed for _, parsed in joined)]
+    train = {qualifier for split, qualifier in readings if split == "train"}
+    held_out = {qualifier for split, qualifier in readings if split != "train"}
+    if get_rules_version() < 2 or not (train >= {"A", "B"} or (train & held_out) - {""}):
+        return {}
+    return {name: f"{split}_{qualifier}" for name, (split, qualifier) in joined if qualifier in train}
 
 
 def _is_generic(qualifier: str) -> bool:
@@ -97,8 +127,7 @@ def _is_generic(qualifier: str) -> bool:
 
 def _is_train_split(path: str) -> bool:
     """Whether `path` is a split even without a held-out one. Any other `train_*` is then a domain, as `car` is."""
-    split_name = _parse_split_name(path.rpartition("/")[2], allow_qualified=False)
-    return split_name is not None and split_name.qualifier in ("", "A", "B") and path.count("/") < 2
+    return bool(re.fullmatch(r"(?i)train(ing)?([-_]?[ab])?", path.rpartition("/")[2])) and path.count("/") < 2
 
 
 def _list_prefixes(path: str) -> list[str]:
@@ -114,15 +143,17 @@ def _find_split_directories(directories: Collection[str], allow_qualified: bool)
         children[parent][name] = path
     split_names = {}
     for siblings in children.values():
-        parsed = {name: match for name in siblings if (match := _parse_split_name(name, allow_qualified))}
+        regular_names = {name: name for name in siblings} | _separate_joined_names(siblings)
+        parsed = {name: match for name, x in regular_names.items() if (match := _parse_split_name(x, allow_qualified))}
         train = {qualifier for split, qualifier in parsed.values() if split == "train"}
         held_out = {qualifier for split, qualifier in parsed.values() if split != "train"}
         all_are_splits = bool(train & held_out or (train and held_out and len(parsed) == len(siblings)))
         for name, (split, qualifier) in parsed.items():
             has_counterpart = split != "train" and qualifier in siblings
-            if all_are_splits or has_counterpart or _STANDARD_NAME.fullmatch(name) or _is_generic(qualifier):
+            is_standard = _STANDARD_NAME.fullmatch(regular_names[name])
+            if all_are_splits or has_counterpart or is_standard or _is_generic(qualifier):
                 # A qualifier names a domain only if it distinguishes directories, unlike the year in train2017.
-                is_domain = _STANDARD_NAME.fullmatch(name) or qualifier in siblings or len(train) > 1
+                is_domain = is_standard or qualifier in siblings or len(train) > 1
                 is_domain = is_domain or not (qualifier in train or _is_generic(qualifier))
                 split_names[siblings[name]] = _SplitName(split, qualifier if is_domain else "")
     return split_names

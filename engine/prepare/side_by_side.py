@@ -6,7 +6,8 @@ from pathlib import Path
 from PIL import Image
 
 from allaprima.engine.data.files import get_stem, list_images
-from allaprima.engine.data.images import read_image
+from allaprima.engine.data.frames import FRAMES_ERROR, has_several_frames
+from allaprima.engine.data.images import convert_to_srgb, open_image
 from allaprima.engine.errors import UsageError
 from allaprima.engine.prepare.output import write_dataset
 
@@ -18,7 +19,10 @@ def write_halves(source: Path, output: Path, names: Sequence[str]) -> int:
         raise UsageError(f"--names expects two different names with no / or leading dot, not {left!r} and {right!r}")
 
     def split_image(name: str) -> dict[str, Image.Image]:
-        image = read_image(source / name)
+        with open_image(source / name) as file:
+            image = convert_to_srgb(file)
+            if has_several_frames(file):
+                raise UsageError(f"{source / name}: {FRAMES_ERROR}")
         width, height = image.size
         if width % 2:
             raise UsageError(f"{source / name}: width {width} is odd; expected two images of equal width")

@@ -8,6 +8,8 @@ import pytest
 from allaprima.engine.data import DomainData, ExemplarData, index
 from allaprima.engine.data.demo import load_demo_photos, write_demo
 from allaprima.engine.data.files import find_images, match_stems
+from allaprima.engine.data.rules import use_rules
+from allaprima.engine.data.splits import infer_domain
 from allaprima.engine.errors import UsageError
 from tests.engine.data.helpers import create_image, load_batch, save_image, write_images
 
@@ -53,6 +55,15 @@ SPLIT = {"train": {"A": 1, "B": 1}, "val": {"A": 1}}
         ("train/A train/B val/A test/B val/C extra .", SPLIT, 4),
         ("A/train B/train A/val", SPLIT, 0),
         ("trainA trainB testA", SPLIT, 0),
+        ("traina trainb testa", SPLIT, 0),
+        ("Traina trainB VALa testb valley", SPLIT, 2),
+        ("trainA trainB testa", SPLIT, 0),
+        ("atrain btrain atest", SPLIT, 0),
+        ("TRAINA TRAINB TRAINC TESTC", {"train": {"A": 1, "B": 1, "C": 1}, "val": {"C": 1}}, 0),
+        ("traincat traindog testcat", {"train": {"cat": 1, "dog": 1}, "val": {"cat": 1}}, 0),
+        ("cattrain dogtrain catval", {"train": {"cat": 1, "dog": 1}, "val": {"cat": 1}}, 0),
+        ("traina trainb", {"train": {"A": 1, "B": 1}}, 0),
+        ("contest deva strain trainer", {"train": {"contest": 1, "deva": 1, "strain": 1, "trainer": 1}}, 0),
         ("train/A train/B eval/A", SPLIT, 0),
         ("train/A train/B dev/A", SPLIT, 0),
         ("train/A train/B test/A eval/B train_extra/A old/v1/train", SPLIT, 3),
@@ -85,6 +96,7 @@ def test_split_directories_are_not_domains(tmp_path, names, expected, excluded_c
     ("names", "train", "val"),
     [
         ("train2017 val2017 test2017", "train2017", "val2017"),
+        ("trainfaces testfaces", "trainfaces", "testfaces"),
         ("train test1", "train", "test1"),
         (". val", ".", "val"),
         ("a a/b/test", "a", "a/b/test"),
@@ -126,6 +138,14 @@ def test_ambiguous_split_layout_raises_usage_error(tmp_path, names, message):
 def test_fewer_than_two_domains_raise_usage_error(tmp_path, names, message):
     with pytest.raises(UsageError, match=message):
         DomainData.scan(write_images(tmp_path, *names), 32)
+
+
+def test_first_rules_keep_joined_split_names_as_domains(tmp_path):
+    with use_rules(1):
+        data = DomainData.scan(write_images(tmp_path, "traina/1.png", "trainb/1.png", "testa/1.png"), 32)
+    assert (data.domains, data.rules_version) == (["testa", "traina", "trainb"], 1)
+    assert infer_domain(tmp_path / "testa/1.png", data.domains) == "testa"
+    assert infer_domain(tmp_path / "testa/1.png", DomainData.scan(tmp_path, 32).domains) == "A"
 
 
 def test_missing_directory_raises_usage_error(tmp_path):
@@ -170,6 +190,30 @@ def test_second_scan_reads_only_modified_files(tmp_path, inspected_paths):
     assert inspected_paths[2:] == [str(path)]
 
 
+def test_write_that_keeps_the_timestamps_is_detected(tmp_path, monkeypatch):
+    monkeypatch.setattr(index, "get_file_signature", lambda _: "constant")
+    monkeypatch.setattr(index, "_TIMESTAMP_RESOLUTION", 3600)
+    first = DomainData.scan(write_images(tmp_path, "a/1.bmp", "b/1.bmp"), 32)
+    save_image(create_image(9), tmp_path / "a/1.bmp")
+    assert DomainData.scan(tmp_path, 32).fingerprint != first.fingerprint
+
+
+def test_older_files_are_not_read_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(index, "_TIMESTAMP_RESOLUTION", 0)
+    first = DomainData.scan(write_images(tmp_path, "a/1.bmp", "b/1.bmp"), 32)
+    monkeypatch.setattr(index, "compute_file_digest", pytest.fail)
+    assert DomainData.scan(tmp_path, 32).groups == first.groups
+
+
+def test_file_replaced_during_the_scan_is_not_cached(tmp_path, monkeypatch):
+    path, inspect_file = save_image(create_image(), tmp_path / "1.png"), index._inspect_file
+    with monkeypatch.context() as patch, pytest.raises(UsageError, match=r"1\.png: changed while it was read"):
+        patch.setattr(index, "_inspect_file", lambda *x: create_image(1, 48).save(path) or inspect_file(*x))
+        index.scan_files(tmp_path, ["1.png"])
+    save_image(create_image(), path)
+    assert index.scan_files(tmp_path, ["1.png"])[0].width == 32
+
+
 def test_concurrent_ranks_scan_each_file_once(tmp_path, inspected_paths):
     root = write_images(tmp_path, *(f"{index % 2}/{index}.png" for index in range(40)))
     with ThreadPoolExecutor(3) as ranks:
@@ -180,9 +224,12 @@ def test_concurrent_ranks_scan_each_file_once(tmp_path, inspected_paths):
 def test_corrupt_or_unwritable_cache_is_ignored(tmp_path, cache, monkeypatch):
     root = write_images(tmp_path, "a/1.png", "b/1.png")
     expected = DomainData.scan(root, 32).groups
-    (stored,) = cache.rglob("*.json")
-    stored.write_bytes(stored.read_bytes()[:20])
-    assert DomainData.scan(root, 32).groups == expected
+    (stored,) = cache.rglob("*.index")
+    original = stored.read_bytes()
+    assert b" 32, 32," in original
+    for contents in (original[:90], b"[]", b'{"a/1.png": []}', original.replace(b" 32, 32,", b" 32, 33,")):
+        stored.write_bytes(contents)
+        assert DomainData.scan(root, 32).groups == expected
     monkeypatch.setenv("XDG_CACHE_HOME", str(stored))  # a file, under which even root can write nothing
     assert DomainData.scan(root, 32).groups == expected
 
