@@ -4,7 +4,7 @@ from typing import Literal
 
 ExtractorName = Literal["sketches", "face-edges", "poses", "head-pose"]
 
-# Runs and caches identify an extractor by its name alone, so one that draws other images needs a new name.
+# Runs identify an extractor by its name alone, so one that draws other images needs a new name.
 EXTRACTOR_CLASSES = {
     "sketches": f"{__name__}.sketches:SketchExtractor",
     "face-edges": f"{__name__}.faces:FaceEdgeExtractor",

@@ -1,23 +1,19 @@
 """Extraction of many photos to PNG files, whose metadata identifies the extractor and the photo."""
 
-import hashlib
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import batched, chain, pairwise
 
-import platformdirs
 import torch
-from filelock import FileLock
 from PIL import Image, PngImagePlugin
 from tqdm import tqdm
 
 from allaprima.engine.data.files import raise_if_errors
 from allaprima.engine.data.images import ImageSource, open_image
-from allaprima.engine.data.index import ImageFile, scan_files
+from allaprima.engine.data.index import ImageFile, compute_file_digest, get_file_signature
 from allaprima.engine.errors import UsageError
-from allaprima.engine.extractors.base import get_resized_size, load_extractor
+from allaprima.engine.extractors.base import Extractor, Photo, get_resized_size, load_extractor
 from allaprima.engine.runtime.workers import open_thread_pool
-from allaprima.engine.storage.files import write_atomic
 from allaprima.engine.storage.grids import encode_png
 
 EXTRACTOR_KEY, PHOTO_KEY = "allaprima:extractor", "allaprima:photo"  # PNG text chunks
@@ -63,7 +59,7 @@ def extract_files(
     progress = tqdm(total=len(ordered), desc=f"extracting {name}", unit=" images", leave=False, disable=None)
     with open_thread_pool() as pool, progress:
         # `pairwise` submits the next batch's reads, which run with the previous batch's writes during extraction.
-        reads = (pool.map(extractor.read_photo, [photo.path for photo in chunk]) for chunk in chain(chunks, [()]))
+        reads = (pool.map(partial(_read_unchanged_photo, extractor), chunk) for chunk in chain(chunks, [()]))
         writes: Iterable[None] = ()
         for chunk, (inputs, _) in zip(chunks, pairwise(reads), strict=True):
             images = extractor.extract(list(inputs))
@@ -73,30 +69,10 @@ def extract_files(
         list(writes)
 
 
-def extract_cached(name: str, size: int, device: torch.device, photos: Sequence[ImageFile]) -> list[ImageFile | None]:
-    """Return each photo's content file in the user's cache, or None if nothing was detected.
-
-    Files are named by the photo's digest, so they remain valid when it moves, and never outlive a change to it.
-    """
-    root = platformdirs.user_cache_path("allaprima") / "content"
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    directory = root / f"{name}-{size}"
-
-    def get_name(photo: ImageFile, extension: str = "png") -> str:
-        return f"{photo.digest[:2]}/{photo.digest}.{extension}"
-
-    def save_result(photo: ImageFile, image: Image.Image | None) -> None:
-        path = directory / get_name(photo, "png" if image else "undetected")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomic(path, encode_content(image, name, photo) if image else b"")
-
-    def is_cached(photo: ImageFile) -> bool:
-        return any(os.path.exists(directory / get_name(photo, extension)) for extension in ("png", "undetected"))
-
-    unique = {photo.digest: photo for photo in photos}
-    # Ranks that share a cache wait for one extraction, while other data sets proceed.
-    with FileLock(root / f"{name}-{size}-{hashlib.sha256(''.join(unique).encode()).hexdigest()[:16]}.lock"):
-        extract_files(name, (photo for photo in unique.values() if not is_cached(photo)), size, device, save_result)
-    names = {digest: get_name(photo) for digest, photo in unique.items() if (directory / get_name(photo)).exists()}
-    files = dict(zip(names, scan_files(directory, list(names.values())), strict=True))
-    return [files.get(photo.digest) for photo in photos]
+def _read_unchanged_photo(extractor: Extractor, file: ImageFile) -> Photo:
+    """Read a photo whose result will be stored under `file.digest`. Raise `UsageError` if that is no longer its own."""
+    signature = get_file_signature(file.path)
+    photo = extractor.read_photo(file.path)
+    if (compute_file_digest(file.path), get_file_signature(file.path)) != (file.digest, signature):
+        raise UsageError(f"{file.path} changed during the extraction; run the command again to resume it")
+    return photo

@@ -11,7 +11,7 @@ import torch
 from allaprima.engine.data import ExemplarData
 from allaprima.engine.data.exemplars import ExtractFunction
 from allaprima.engine.errors import UsageError
-from allaprima.engine.extractors.files import extract_cached
+from allaprima.engine.extractors.cache import extract_cached
 from allaprima.engine.recipes.cfft.settings import CfftSettings
 from allaprima.engine.runtime.device import select_device
 
