@@ -2,12 +2,11 @@
 
 import argparse
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from allaprima.engine.errors import UsageError, run_command
+from allaprima.engine.errors import run_command
 from allaprima.engine.flags import add_runtime_arguments, create_run_parser, parse_positive_int
 
 SUFFIXES = {"png": ".png", "jpeg": ".jpg", "jpg": ".jpg", "webp": ".webp", "gif": ".gif", "mp4": ".mp4"}
@@ -44,8 +43,8 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--quality must be from 1 to 100, got {options.quality}")
     if options.animate and (options.grid or options.suffix == ".jpg"):
         parser.error("--animate cannot be combined with --grid or --format jpeg")
-    if not options.animate and (options.fps or options.suffix in (".gif", ".mp4")):
-        parser.error("--fps, --format gif and --format mp4 need --animate; a video source is always written as MP4")
+    if not options.animate and (options.fps or options.suffix == ".mp4"):
+        parser.error("--fps and --format mp4 need --animate; a video source is always written as MP4")
     if options.is_figure and (options.output_size == "source" or options.keep_directories):
         parser.error("--output-size source and --keep-directories do not apply to a figure")
     options.count = options.count or (2 if options.interpolate or options.animate else 1)
@@ -57,58 +56,33 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     from allaprima.engine.inference import load
     from allaprima.engine.inference.jobs import TranslationJob
+    from allaprima.engine.inference.sources import find_rows
 
     model = load(options.run, device=options.device, precision=options.precision, batch=options.batch)
     if options.drawn:
         model.disable_extraction()
     model.check_condition_count(len(options.conditions))
-    rows = _find_rows(options.source, options.conditions, options.out, options.videos)
+    directories = [os.path.abspath(path if path.is_dir() else path.parent) for path in options.source]
+    root = os.path.commonpath(directories) if options.keep_directories else None
+    rows = find_rows(options.source, options.conditions, options.out, root, options.videos)
     references = None
     if options.reference:
-        references = [row[0] for row in _find_rows(options.reference, [], options.out, include_videos=None)]
-    roots = [os.path.abspath(path if path.is_dir() else path.parent) for path in options.source]
+        references = [row[0] for row in find_rows(options.reference, [], options.out, None, include_videos=None)]
     job = TranslationJob(
         model,
         rows,
         references,
-        root=os.path.commonpath(roots) if options.keep_directories else None,
+        root=root,
         **{name: getattr(options, name) for name in ("out", "suffix", "output_size", "quality")},
         **{name: getattr(options, name) for name in ("domain", "count", "seed")},
     )
     if options.is_figure:
-        paths = [job.write_figure(options.interpolate or 0)]
+        paths = [job.write_figure(options.interpolate or 0, options.source)]
     elif options.animate:
         paths = job.write_animations(options.interpolate or 24, options.fps or 25)
     else:
         paths = job.write_translations(options.compile)
     print(f"wrote {paths[0]}" if len(paths) == 1 else f"wrote {len(paths):,} files to {options.out}")
-
-
-def _find_rows(
-    paths: Sequence[Path], conditions: Sequence[Path], out: Path, include_videos: bool | None
-) -> list[tuple[Path, ...]]:
-    """Return each file under `paths`, excluding the directory `out`, with its file of each condition.
-
-    Videos in directories are included if `include_videos` is true, and counted in a note if it is false.
-    """
-    from allaprima.engine.data.files import find_images, is_video, list_images, match_stems
-
-    rows: dict[str, tuple[Path, ...]] = {}
-    for path in paths:
-        if not path.is_dir():
-            root, files = path.parent, find_images(path)
-        else:
-            names = list_images(path, [out, *conditions], include_videos is not None)
-            root, files = path, [path / name for name in names if include_videos or not is_video(name)]
-            if not files:
-                raise UsageError(f"{path} contains no images; pass --videos to translate its videos")
-            if skipped_count := len(names) - len(files):
-                print(f"note: pass --videos to include the videos in {path} ({skipped_count:,})", file=sys.stderr)
-        columns = [
-            match_stems(root, files, each) if each.is_dir() else find_images(each) * len(files) for each in conditions
-        ]
-        rows |= {os.path.abspath(row[0]): row for row in zip(files, *columns, strict=True)}
-    return list(rows.values())
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from allaprima.engine.errors import UsageError
-from allaprima.engine.inference.outputs import DEFAULT_QUALITY, save_output
+from allaprima.engine.inference.frames import apply_alpha, read_alpha
+from allaprima.engine.inference.outputs import DEFAULT_QUALITY, create_provenance, save_output
 from allaprima.engine.inference.translator import OutputSize, Translator, group_by_shape
 from allaprima.engine.inference.upsampling import upsample_guided
 from allaprima.engine.runtime.workers import get_worker_count, open_thread_pool
@@ -32,6 +33,7 @@ def translate_files(
     Return a message for each source or output that failed, after all the others have been translated.
     """
     errors: list[str] = []
+    provenances = [create_provenance(row[0]) for row in rows]
 
     def write_output(image: Tensor, copy_event: torch.cuda.Event | None, index: int, style: int) -> None:
         if copy_event:
@@ -40,7 +42,8 @@ def translate_files(
             if output_size == "source":
                 # Decoding the source again limits the full-size images in memory to one per worker, not a batch.
                 image = upsample_guided(image, model.read_guide(rows[index][0]))
-            save_output(to_pil_image(image), targets[index][style], quality)
+            output = apply_alpha(to_pil_image(image), read_alpha(model, rows[index][0]))
+            save_output(output, targets[index][style], provenances[index], quality)
         except UsageError as error:
             errors.append(str(error))
 

@@ -12,10 +12,12 @@ from tqdm import tqdm
 from allaprima.engine.data.files import is_video, raise_if_errors
 from allaprima.engine.errors import UsageError
 from allaprima.engine.inference import outputs
-from allaprima.engine.inference.animation import check_animation, write_animation
+from allaprima.engine.inference.animation import check_animation, translate_animation, write_animation
 from allaprima.engine.inference.files import translate_files
+from allaprima.engine.inference.frames import check_still_image, read_header
 from allaprima.engine.inference.translator import OutputSize, Translator
 from allaprima.engine.runtime.device import should_compile
+from allaprima.engine.storage.provenance import Provenance, combine_digests, compute_file_digest
 
 MAX_OUTPUTS = 2_000_000
 
@@ -49,13 +51,19 @@ class TranslationJob:
         if self.video_rows or self.suffix == ".mp4":
             outputs.check_video_support()
 
-    def write_figure(self, between: int) -> Path:
+    def write_figure(self, between: int, source_paths: Sequence[Path]) -> Path:
+        """`source_paths` are the files and directories in which the rows were found, which identify the figure."""
         self._reject_videos()
         target = self.out / f"{'interpolation' if between else 'grid'}{self.suffix}"
-        outputs.check_output_paths([target], self.inputs)
         sources, *conditions = zip(*self.rows, strict=True)
+        provenance = Provenance("translate", source_paths, lambda: combine_digests(map(compute_file_digest, sources)))
+        outputs.check_output_paths({target: provenance}, self.inputs)
+        for source in sources:
+            with self._collect_error():
+                check_still_image(source)
+        raise_if_errors("sources that a figure cannot show", self.errors)
         grid = self.model.grid(sources, self.references, between=between, conditions=conditions, **self.style_options)
-        outputs.save_output(grid, target, self.quality)
+        outputs.save_output(grid, target, provenance, self.quality)
         return target
 
     def write_animations(self, between: int, fps: int) -> list[Path]:
@@ -89,13 +97,28 @@ class TranslationJob:
         video_targets = self._plan_outputs(self.video_rows, labels, ".mp4")
         styles = model.styles(self.references, **self.style_options)
 
-        frame_count = (len(self.image_rows) + sum(_count_frames(row[0]) for row in self.video_rows)) * len(styles)
-        if should_compile(compile_mode, model.device, frame_count // 2, model.size, model.settings.width):
+        still_rows, still_targets, animations = [], [], []
+        frame_count = sum(_count_frames(row[0]) for row in self.video_rows)
+        for row, targets in zip(self.image_rows, image_targets, strict=True):
+            with self._collect_error():
+                header = read_header(row[0])
+                if self.output_size == "source":
+                    outputs.check_format_limit(targets[0], *header.size)
+                frame_count += len(header.frame_indices)
+                if len(header.frame_indices) > 1:
+                    animations.append((row, targets))
+                else:
+                    still_rows.append(row)
+                    still_targets.append(targets)
+
+        if should_compile(compile_mode, model.device, frame_count * len(styles) // 2, model.size, model.settings.width):
             model.enable_compilation()
-        if self.image_rows:
-            self.errors += translate_files(
-                model, self.image_rows, styles, image_targets, self.output_size, self.quality
-            )
+        if still_rows:
+            self.errors += translate_files(model, still_rows, styles, still_targets, self.output_size, self.quality)
+        for row, targets in animations:
+            with self._collect_error():
+                for style, target in zip(styles.split(1), targets, strict=True):
+                    translate_animation(model, row, style, target, self.output_size, self.quality)
         for (source, *conditions), targets in zip(self.video_rows, video_targets, strict=True):
             from allaprima.engine.inference.video import translate_video
 
@@ -107,7 +130,10 @@ class TranslationJob:
 
     def _plan_outputs(self, rows: Rows, labels: Sequence[str], suffix: str) -> list[list[Path]]:
         targets = outputs.get_output_paths([row[0] for row in rows], labels, self.out, suffix, self.root)
-        outputs.check_output_paths(chain.from_iterable(targets), self.inputs)
+        provenances: dict[Path, Provenance] = {}
+        for row, row_targets in zip(rows, targets, strict=True):
+            provenances |= dict.fromkeys(row_targets, outputs.create_provenance(row[0]))
+        outputs.check_output_paths(provenances, self.inputs)
         return targets
 
     def _reject_videos(self) -> None:

@@ -1,24 +1,37 @@
 """Names and writes output files, and protects all other files from being overwritten."""
 
 import hashlib
+import io
 import os
+import struct
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image
+from torch import Tensor
 
 from allaprima.engine.data.files import normalize_name, raise_if_errors
-from allaprima.engine.data.images import open_image
+from allaprima.engine.data.images import read_image
 from allaprima.engine.errors import UsageError
-from allaprima.engine.storage.files import replace_atomically
+from allaprima.engine.inference.inputs import ImageInput
+from allaprima.engine.runtime.workers import open_thread_pool
+from allaprima.engine.storage.provenance import (
+    Provenance,
+    compute_digest,
+    compute_file_digest,
+    create_output,
+    write_png_output,
+)
 
-SOFTWARE = "allaprima"  # in the metadata of every output
 DEFAULT_QUALITY = 95
 MAX_STEM_BYTES = 243  # file systems allow 255, and a duplicate's number and an extension follow
-MAX_SIDES = {".jpg": 65_500, ".webp": 16_383, ".gif": 65_535}
+MAX_SIDES = {".jpg": 65_500, ".webp": 16_383, ".gif": 65_535, ".mp4": 16_384}
+MIN_GIF_MILLISECONDS = 20  # browsers slow down shorter frames
 
 
 def get_output_paths(
@@ -81,45 +94,86 @@ def check_video_support() -> None:
         raise UsageError("video needs PyAV, which the extra `video` installs: pip install av")
 
 
-def check_output_paths(targets: Iterable[Path], inputs: Iterable[object]) -> None:
-    """Raise `UsageError` if a target is one of the paths in `inputs`, or a file that translation did not write."""
+def create_provenance(source: ImageInput) -> Provenance:
+    if isinstance(source, Tensor):
+        return Provenance("translate", [], lambda: compute_digest(source.detach().float().cpu().numpy().tobytes()))
+    if isinstance(source, Image.Image):
+        return Provenance("translate", [], lambda: compute_digest(source.tobytes()))
+    return Provenance("translate", [source], partial(compute_file_digest, source))
+
+
+def check_output_paths(targets: Mapping[Path, Provenance], inputs: Iterable[object]) -> None:
+    """Raise `UsageError` if a target is a path in `inputs`, or any other file than an unedited output of its source."""
     if existing := [target for target in targets if os.path.lexists(target)]:
         input_paths = {os.path.realpath(path) for path in inputs if isinstance(path, str | os.PathLike)}
-        conflicts = [str(target) for target in existing if os.path.realpath(target) in input_paths]
-        raise_if_errors("choose another --out; results would overwrite inputs", conflicts)
-        unrelated = [str(target) for target in existing if not _is_previous_output(target)]
-        raise_if_errors("choose another --out; results would overwrite files that are not earlier results", unrelated)
+        overwritten_inputs = [str(target) for target in existing if os.path.realpath(target) in input_paths]
+        raise_if_errors("choose another --out; results would overwrite inputs", overwritten_inputs)
+        with open_thread_pool() as pool:
+            conflicts = list(filter(None, pool.map(lambda target: targets[target].find_conflict(target), existing)))
+        raise_if_errors("choose another --out, or move these files; results would overwrite them", conflicts)
 
 
-def _is_previous_output(path: Path) -> bool:
-    try:
-        if path.suffix.lower() == ".mp4":
-            from allaprima.engine.data.video import open_video
-
-            with open_video(path) as reader:
-                return reader.container.metadata.get("comment") == SOFTWARE
-        with open_image(path) as image:
-            if image.format in ("JPEG", "WEBP"):
-                return image.getexif().get(ExifTags.Base.Software) == SOFTWARE
-            return image.info.get("Software") == SOFTWARE or image.info.get("comment") == SOFTWARE.encode()
-    except UsageError:
-        return False
+def check_format_limit(path: Path, width: int, height: int) -> None:
+    if (limit := MAX_SIDES.get(path.suffix.lower())) and max(width, height) > limit:
+        raise UsageError(f"{path}: {width}×{height} exceeds the format's limit of {limit:,} pixels a side")
 
 
-def save_output(image: Image.Image, path: Path, quality: int = DEFAULT_QUALITY, **options: Any) -> None:
+def save_output(
+    image: Image.Image, path: Path, provenance: Provenance, quality: int = DEFAULT_QUALITY, **options: Any
+) -> None:
     """Write `image` in the format of `path`'s suffix, creating its directory. `options` are those of `Image.save`."""
-    suffix, exif, text = path.suffix.lower(), Image.Exif(), PngImagePlugin.PngInfo()
-    if suffix in MAX_SIDES and max(image.size) > MAX_SIDES[suffix]:
-        size = f"{image.width}×{image.height}"
-        raise UsageError(f"{path}: {size} exceeds the format's limit of {MAX_SIDES[suffix]:,} pixels a side")
-    exif[ExifTags.Base.Software] = SOFTWARE
-    text.add_text("Software", SOFTWARE)
+    check_format_limit(path, *image.size)
+    suffix, tag, exif = path.suffix.lower(), provenance.format_tag(path), Image.Exif()
+    if suffix == ".png":
+        image.save(buffer := io.BytesIO(), "PNG", compress_level=1, **options)
+        write_png_output(path, buffer.getvalue(), provenance)
+        return
+    exif[ExifTags.Base.Software] = tag
     format_options: dict[str, dict[str, Any]] = {
-        ".png": {"format": "PNG", "compress_level": 1, "pnginfo": text},
         ".jpg": {"format": "JPEG", "quality": quality, "subsampling": "4:4:4", "exif": exif},
         ".webp": {"format": "WEBP", "quality": quality, "method": 2, "exif": exif},
-        ".gif": {"format": "GIF", "comment": SOFTWARE},
+        ".gif": {"format": "GIF", "comment": tag},
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replace_atomically(path) as partial:
-        image.save(partial, **format_options[suffix], **options)
+    with create_output(path, provenance) as partial_path:
+        adapt_alpha(image, suffix).save(partial_path, **format_options[suffix], **options)
+
+
+def save_animation(
+    frames: Sequence[Image.Image],
+    milliseconds: Sequence[float],
+    play_count: int,
+    path: Path,
+    provenance: Provenance,
+    quality: int,
+) -> None:
+    """Write `frames`, with the duration of each in `milliseconds`. A `play_count` of 0 means an endless loop."""
+    suffix = path.suffix.lower()
+    # Rounding the timestamps instead of the durations keeps the rounding errors from accumulating.
+    unit = 10 if suffix == ".gif" else 1
+    timestamps = [unit * round(time / unit) for time in accumulate(milliseconds, initial=0)]
+    durations = [end - start for start, end in pairwise(timestamps)]
+    has_alpha = any(frame.mode == "RGBA" for frame in frames)
+    first, *others = (adapt_alpha(x.convert("RGBA"), suffix) for x in frames) if has_alpha else frames
+    options: dict[str, Any] = {"save_all": True, "append_images": others, "duration": durations, "loop": play_count}
+    if suffix == ".gif":
+        if min(durations) < MIN_GIF_MILLISECONDS:
+            raise UsageError(f"{path}: GIF needs frames of at least {MIN_GIF_MILLISECONDS} ms; use --format webp")
+        # GIF stores the number of repetitions. Disposal method 2 clears a frame, so that none shows through the next.
+        options |= {"loop": None if play_count == 1 else max(play_count - 1, 0), "disposal": 2 if has_alpha else 0}
+    try:
+        save_output(first, path, provenance, quality, **options)
+    except UsageError:
+        raise
+    except (ValueError, struct.error) as error:  # such as a duration above the format's limit
+        raise UsageError(f"{path}: failed to encode the output ({error})") from None
+
+
+def adapt_alpha(image: Image.Image, suffix: str) -> Image.Image:
+    """Make the alpha channel binary for GIF, and composite it over white for the formats that have none."""
+    if image.mode != "RGBA" or suffix in (".png", ".webp"):
+        return image
+    if suffix != ".gif":
+        return read_image(image)
+    binary = Image.new("RGBA", image.size)
+    binary.paste(image.convert("RGB"), mask=image.getchannel("A").convert("1", dither=Image.Dither.NONE))
+    return binary

@@ -29,10 +29,12 @@ def upsample_guided(image: Tensor, guide: Tensor, dtype: torch.dtype = torch.uin
         return to_uint8(x) if dtype == torch.uint8 else x.clamp(-1, 1)
 
     if height <= image.shape[1] and width <= image.shape[2]:
-        return result.copy_(convert(_resize(image, height, width)))
+        return result.copy_(convert(resize_bicubic(image, height, width)))
     strips = guide.split(max(1, STRIP_PIXELS // width), 1)
-    narrow_guide = torch.cat([_resize(_to_float(x, image.device), x.shape[1], image.shape[2]) for x in strips], 1)
-    coefficients = _fit_affine_maps(image, _resize(narrow_guide, *image.shape[1:]))
+    narrow_guide = torch.cat(
+        [resize_bicubic(_to_float(x, image.device), x.shape[1], image.shape[2]) for x in strips], 1
+    )
+    coefficients = _fit_affine_maps(image, resize_bicubic(narrow_guide, *image.shape[1:]))
     top = 0
     for strip in strips:
         bottom = top + strip.shape[1]
@@ -59,7 +61,7 @@ def _fit_affine_maps(image: Tensor, guide: Tensor) -> Tensor:
 
 
 def _interpolate_rows(maps: Tensor, top: int, bottom: int, height: int, width: int) -> Tensor:
-    """Return rows [`top`, `bottom`) of `maps` enlarged to (`height`, `width`), with `_resize`'s cubic kernel.
+    """Return rows [`top`, `bottom`) of `maps` enlarged to (`height`, `width`), with `resize_bicubic`'s cubic kernel.
 
     The weights depend on a row's position in the whole image, so the strips have no seams.
     """
@@ -68,10 +70,10 @@ def _interpolate_rows(maps: Tensor, top: int, bottom: int, height: int, width: i
     centers = (torch.arange(top, bottom, dtype=torch.float64, device=maps.device) + 0.5) * scale - 0.5
     x = (centers[:, None] - torch.arange(first, last, device=maps.device)).abs().clamp(max=2).float()
     weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
-    return weights / weights.sum(1, keepdim=True) @ _resize(maps[:, first:last], last - first, width)
+    return weights / weights.sum(1, keepdim=True) @ resize_bicubic(maps[:, first:last], last - first, width)
 
 
-def _resize(x: Tensor, height: int, width: int) -> Tensor:
+def resize_bicubic(x: Tensor, height: int, width: int) -> Tensor:
     return F.interpolate(x[None], (height, width), mode="bicubic", antialias=True)[0]
 
 

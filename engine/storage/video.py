@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
 import av
 import numpy as np
@@ -12,11 +11,13 @@ from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from torch import Tensor
 
 from allaprima.engine.data.color import BT709
-from allaprima.engine.data.video import ACCURATE_CONVERSION
+from allaprima.engine.data.video import ACCURATE_CONVERSION, AudioTrack
+from allaprima.engine.errors import UsageError
+from allaprima.engine.storage.audio import create_audio_writer
 from allaprima.engine.storage.files import replace_atomically
+from allaprima.engine.storage.provenance import Provenance, create_output
 
 ENCODER_OPTIONS = {"crf": "18", "preset": "faster"}
-COPIED_AUDIO_CODECS = {"aac", "mp3", "ac3", "eac3", "alac", "opus", "flac"}  # the others are encoded as AAC
 
 
 class VideoWriter:
@@ -26,7 +27,7 @@ class VideoWriter:
         shape: Sequence[int],
         frame_rate: Fraction,
         time_base: Fraction,
-        audio_streams: Sequence[av.AudioStream],
+        audio_tracks: Sequence[AudioTrack],
     ) -> None:
         self.container, self.time_base = container, time_base
         self.stream = container.add_stream("libx264", frame_rate, ENCODER_OPTIONS)
@@ -35,8 +36,10 @@ class VideoWriter:
         codec.height, codec.width, codec.pix_fmt = shape[0] + shape[0] % 2, shape[1] + shape[1] % 2, "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = BT709
         codec.color_range = ColorRange.MPEG
+        # With B-frames at a variable frame rate, the muxer derives a wrong duration from the decoding timestamps.
+        codec.max_b_frames = 0
         codec.time_base = self.stream.time_base = time_base
-        self._audio_streams = {stream.index: self._add_audio_stream(stream) for stream in audio_streams}
+        self._audio_writers = {track.stream.index: create_audio_writer(container, track) for track in audio_tracks}
         self._reformatter = VideoReformatter()
         self._durations: dict[int | None, int] = {}  # by timestamp, of the frames that the encoder holds
 
@@ -56,34 +59,17 @@ class VideoWriter:
 
     def write_audio(self, packet: av.Packet) -> None:
         """Copy or transcode a packet of one of the source's audio streams."""
-        stream, is_copied = self._audio_streams[packet.stream_index]
-        if is_copied:
-            packet.stream = stream
-            self.container.mux(packet)
-        else:
-            for frame in packet.decode():
-                self.container.mux(stream.encode(frame))
+        self._audio_writers[packet.stream_index].write_packet(packet)
 
     def flush(self) -> None:
         self._encode_frame(None)
-        for stream, is_copied in self._audio_streams.values():
-            if not is_copied:
-                self.container.mux(stream.encode(None))
+        for writer in self._audio_writers.values():
+            writer.flush()
 
     def _encode_frame(self, frame: av.VideoFrame | None) -> None:
         for packet in self.stream.encode(frame):
             packet.duration = self._durations.pop(packet.pts)
             self.container.mux(packet)
-
-    def _add_audio_stream(self, source: av.AudioStream) -> tuple[Any, bool]:
-        """Return the output stream for `source`, and whether it takes the packets without transcoding."""
-        if is_copied := source.cctx.codec.canonical_name in COPIED_AUDIO_CODECS:
-            stream = self.container.add_stream_from_template(source)
-        else:
-            stream = self.container.add_stream("aac", 48_000, layout=f"{source.cctx.channels}c")
-        stream.disposition = source.disposition
-        stream.metadata["language"] = source.language or "und"
-        return stream, is_copied
 
 
 @contextmanager
@@ -92,15 +78,19 @@ def create_video(
     shape: Sequence[int],
     frame_rate: Fraction,
     time_base: Fraction,
-    audio_streams: Sequence[av.AudioStream] = (),
-    comment: str = "",
+    audio_tracks: Sequence[AudioTrack] = (),
+    provenance: Provenance | None = None,
 ) -> Iterator[VideoWriter]:
     """Yield a writer for frames of `shape`, (height, width). The file replaces `path` only if the block succeeds."""
-    with (
-        replace_atomically(path) as partial,
-        av.open(partial.absolute(), "w", "mp4", container_options={"movflags": "+faststart"}) as container,
-    ):
-        container.metadata["comment"] = comment
-        writer = VideoWriter(container, shape, frame_rate, time_base, audio_streams)
-        yield writer
-        writer.flush()
+    try:
+        with (
+            create_output(path, provenance) if provenance else replace_atomically(path) as partial,
+            av.open(partial.absolute(), "w", "mp4", container_options={"movflags": "+faststart"}) as container,
+        ):
+            if provenance:
+                container.metadata["comment"] = provenance.format_tag(path)
+            writer = VideoWriter(container, shape, frame_rate, time_base, audio_tracks)
+            yield writer
+            writer.flush()
+    except av.FFmpegError as error:
+        raise UsageError(f"{path}: failed to encode the output ({error.strerror})") from None

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image, ImageSequence
 
-from allaprima.engine.data import read_content, read_tensor
+from allaprima.engine.data import read_content, read_image, read_tensor
 from allaprima.engine.errors import UsageError
 from allaprima.engine.inference import load, outputs, upsampling
 from allaprima.engine.inference.upsampling import upsample_guided
@@ -47,18 +47,33 @@ def list_files(directory):
     return sorted(path.relative_to(directory).as_posix() for path in Path(directory).rglob("*") if path.is_file())
 
 
+def create_cutout(number, box, alpha=0):
+    """Return a 64×64 photo that has `alpha` within `box`."""
+    image, mask = create_photo(number, 64, 64), Image.new("L", (64, 64), 255)
+    mask.paste(alpha, box)
+    image.putalpha(mask)
+    return image
+
+
+def read_animation(path):
+    """Return the RGBA frames, and their durations in milliseconds."""
+    with Image.open(path) as image:
+        frames = [frame.convert("RGBA") for frame in ImageSequence.Iterator(image)]
+    return np.array(frames), [frame.info.get("duration") for frame in frames]
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_upsampling_recovers_detail_of_color_transform(device):
     guide = read_tensor(create_photo(0, 150, 150), (150, 131))[0]
     expected = torch.stack([0.1 - 0.7 * guide[1], 0.5 * guide[0] + 0.3 * guide[1], 0.8 * guide[0]])
-    small = upsampling._resize(expected, 19, 17)
-    bicubic_error = compute_error(upsampling._resize(small, 150, 131), expected)
+    small = upsampling.resize_bicubic(expected, 19, 17)
+    bicubic_error = compute_error(upsampling.resize_bicubic(small, 150, 131), expected)
     assert compute_error(upsample_guided(small.to(device), guide, torch.float32).cpu(), expected) < bicubic_error / 10
 
 
 def test_upsampling_with_flat_guide_is_bicubic():
     image = read_tensor(create_photo(0), (16, 20))[0]
-    expected = upsampling._resize(image, 100, 123).clamp(-1, 1)
+    expected = upsampling.resize_bicubic(image, 100, 123).clamp(-1, 1)
     torch.testing.assert_close(upsample_guided(image, torch.zeros(3, 100, 123), torch.float32), expected)
 
 
@@ -126,19 +141,26 @@ def test_lossy_formats_replace_only_previous_outputs(run, format, suffix):
             errors.append(compute_error(image.convert("L"), expected))
     assert errors[0] < 3 and errors[1] > 2 * errors[0]
     save_image(create_photo(1), target)
-    with pytest.raises(UsageError, match="not earlier results"):
+    with pytest.raises(UsageError, match="not an output of translate"):
         translate(run, f"--source a.png --domain cat --out out --format {format}")
 
 
 def test_size_above_format_limit_is_reported_and_others_written(run, monkeypatch):
+    image, upsampled_sizes = Image.new("RGB", (16_384, 1)), []
     with pytest.raises(UsageError, match="16384×1 exceeds"):
-        outputs.save_output(Image.new("RGB", (16_384, 1)), Path("out/a.webp"))
+        outputs.save_output(image, Path("out/a.webp"), outputs.create_provenance(image))
+
+    def record_size(image, guide):
+        upsampled_sizes.append(guide.shape[-1])
+        return upsample_guided(image, guide)
+
+    monkeypatch.setattr("allaprima.engine.inference.files.upsample_guided", record_size)
     monkeypatch.setitem(outputs.MAX_SIDES, ".webp", 50)
     for size in (48, 60):
         save_image(create_photo(0, size, size), Path(f"in/{size}.png"))
     with pytest.raises(UsageError, match=r"60\.webp: 60×60 exceeds"):
         translate(run, "--source in --domain cat --out out --format webp --output-size source")
-    assert list_files("out") == ["48.webp"]
+    assert list_files("out") == ["48.webp"] and upsampled_sizes == [48]
 
 
 @pytest.mark.parametrize("format", ["png", "webp", "gif", "mp4"])
@@ -161,6 +183,103 @@ def test_animation_loops_through_interpolated_styles(run, format):
     assert [np.argmin([compute_error(frame, x) for x in expected]) for frame in frames] == [0, 1, 2, 1]
 
 
+@pytest.mark.parametrize("format", ["png", "webp", "gif"])
+def test_animation_duration_matches_frame_rate(run, format):
+    save_image(create_photo(0), Path("a.png"))
+    translate(run, f"--source a.png --domain dog --animate --interpolate 5 --fps 30 --format {format} --out out")
+    assert sum(read_animation(f"out/a__interpolation.{format}")[1]) == 400
+
+
+@pytest.mark.parametrize("flags", ["", "--output-size source", "--animate --interpolate 1"])
+@pytest.mark.parametrize("format", ["png", "webp", "gif"])
+def test_alpha_is_kept(run, format, flags):
+    exif = Image.Exif()
+    exif[274] = 6  # the left half becomes the upper half
+    create_cutout(0, (0, 0, 32, 64)).save("a.png", exif=exif)
+    translate(run, f"--source a.png --domain dog --format {format} --out out {flags}")
+    for frame in read_animation(next(Path("out").iterdir()))[0]:
+        upper, lower = np.split(frame[..., 3], 2)
+        assert upper[:-1].max() == 0 and lower[1:].min() == 255
+
+
+def test_partial_alpha_is_kept_and_jpeg_is_composited_over_white(run):
+    source = create_cutout(0, (0, 0, 32, 64), alpha=100)
+    source.save("a.png")
+    for format in ("png", "jpeg"):
+        translate(run, f"--source a.png --domain dog --format {format} --output-size source --out out")
+    assert Image.open("out/a.png").getchannel("A").tobytes() == source.getchannel("A").tobytes()
+    assert compute_error(Image.open("out/a.jpg").convert("L"), read_image("out/a.png").convert("L")) < 3
+
+
+def test_transparent_background_of_drawing_is_not_applied(tmp_path):
+    create_cutout(0, (0, 0, 32, 64)).save("a.png")
+    translate(write_cfft_run(tmp_path / "run", EDGES), "--source a.png --reference a.png --drawn --out out")
+    assert Image.open("out/a.png").mode == "RGB"
+
+
+@pytest.mark.parametrize(
+    ("source", "format", "source_loop", "expected_loop"),
+    [
+        ("a.gif", "png", 0, 0),
+        ("a.gif", "webp", None, 1),
+        ("a.gif", "gif", 2, 2),
+        ("a.png", "gif", 1, None),
+        ("a.webp", "png", 3, 3),
+        ("a.avif", "webp", 0, 0),
+    ],
+)
+def test_animated_source_keeps_frames_timing_and_alpha(run, source, format, source_loop, expected_loop):
+    first, *others = (create_cutout(index, (16 * index, 0, 16 * index + 16, 64)) for index in range(3))
+    options = {"disposal": 2} if source == "a.gif" else {}
+    first.save(source, save_all=True, append_images=others, duration=[50, 200, 10], loop=source_loop, **options)
+    for _ in range(2):  # the second call replaces the output of the first
+        translate(run, f"--source {source} --domain dog --format {format} --output-size source --batch 2 --out out")
+    (frames, milliseconds), source_frames = read_animation(f"out/a.{format}"), read_animation(source)[0]
+    assert milliseconds == [50, 200, 100] and Image.open(f"out/a.{format}").info.get("loop") == expected_loop
+    assert np.array_equal(frames[..., 3] > 127, source_frames[..., 3] > 127)
+    images = [Image.fromarray(frame) for frame in source_frames]
+    expected = np.array(load(run, **EXACT).translate(images, domain="dog", output_size="source"))
+    indices = [np.argmin([compute_error(x[:, 48:, :3], image[:, 48:]) for image in expected]) for x in frames]
+    assert indices == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "message"),
+    [
+        ("a.gif", "--format jpeg", r"a\.gif: has 2 frames, but JPEG"),
+        ("a.gif", "--grid", r"a\.gif: has 2 frames, but figures"),
+        ("a.gif", "--animate", r"a\.gif: has 2 frames, but figures"),
+        ("a.webp", "--format gif", r"a\.gif: GIF needs frames of at least 20 ms"),
+        ("a.tif", "", r"a\.tif: has 2 pages"),
+    ],
+)
+def test_frames_that_output_cannot_hold_raise_usage_error(run, source, flags, message):
+    create_photo(0).save(source, save_all=True, append_images=[create_photo(1)], duration=12)
+    with pytest.raises(UsageError, match=message):
+        translate(run, f"--source {source} --domain dog --out out {flags}")
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("source", ["a.gif", "a.png", "a.tif"])
+def test_truncated_second_frame_raises_usage_error(run, source):
+    create_photo(0).save(source)
+    first_frame_bytes = Path(source).stat().st_size
+    create_photo(0).save(source, save_all=True, append_images=[create_photo(1)], duration=50)
+    Path(source).write_bytes(Path(source).read_bytes()[: first_frame_bytes + 40])
+    with pytest.raises(UsageError, match=f"{source}: "):
+        translate(run, f"--source {source} --domain dog --out out")
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("format", ["MPO", "TIFF"])
+def test_embedded_preview_is_not_a_frame(run, format):
+    preview = create_photo(1, 16, 16)
+    preview.encoderinfo = {"tiffinfo": {254: 1}}  # NewSubfileType: reduced resolution
+    create_photo(0).save("a.jpg", format, save_all=True, append_images=[preview])
+    translate(run, "--source a.jpg --domain dog --out out")
+    assert compute_error(Image.open("out/a.png"), load(run, **EXACT).translate("a.jpg", domain="dog")) < 0.1
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -178,7 +297,7 @@ def test_invalid_animation_raises_usage_error_without_writes(run, flags, message
 
 
 @pytest.mark.parametrize(
-    "flags", ["--format gif", "--fps 5", "--animate --format jpeg", "--grid --output-size source", "--quality 101"]
+    "flags", ["--format mp4", "--fps 5", "--animate --format jpeg", "--grid --output-size source", "--quality 101"]
 )
 def test_incompatible_flags_are_rejected(run, capsys, flags):
     with pytest.raises(SystemExit):

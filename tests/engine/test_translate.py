@@ -209,7 +209,7 @@ def test_only_previous_outputs_are_overwritten(run, tmp_path):
     before = own.read_bytes()
     with pytest.raises(UsageError, match=r"(?s)overwrite inputs.*a\.png"):
         translate(run, "--source a.png --domain cat --out link")
-    with pytest.raises(UsageError, match=r"(?s)not earlier results.*a\.png"):
+    with pytest.raises(UsageError, match=r"(?s)a\.png: not an output of translate"):
         translate(run, "--source a.jpg --domain cat --out .")
     assert own.read_bytes() == before
     translate(run, "--source a.jpg --domain cat --out out")

@@ -18,9 +18,23 @@ from allaprima.engine.inference.video import translate_video
 from allaprima.engine.storage.video import VideoWriter
 from tests.engine.runs import EDGES, create_photo, save_image, write_cfft_run, write_stargan_run
 from tests.engine.translation import EXACT, compute_error, translate
-from tests.engine.videos import SAMPLE_RATE, read_audio, read_frames, write_video
+from tests.engine.videos import (
+    SAMPLE_RATE,
+    concatenate_files,
+    read_audio,
+    read_durations,
+    read_frames,
+    retime_packets,
+    write_video,
+)
 
 PHOTOS = [create_photo(number, 64, 48).filter(ImageFilter.GaussianBlur(2)) for number in range(6)]
+
+MPEG_OPTIONS = {
+    "a.ts": {"audio_codec": "aac"},
+    "a.vob": {"container_format": "dvd", "codec": "mpeg2video", "audio_codec": "ac3"},
+    "a.mpg": {"codec": "mpeg2video", "audio_codec": "mp2"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +153,125 @@ def test_containers_keep_timing_and_audio(copy_video, name, codec, audio_codec, 
 def test_long_pauses_are_not_mistaken_for_truncation(copy_video, name):
     milliseconds = [0, 3000, 3040, 9000, 9040, 20_000, 20_040, 31_000]
     assert read_frames(copy_video(write_video(Path(name), PHOTOS[:1] * 8, milliseconds)))[1] == milliseconds
+    assert read_durations("out.mp4") == pytest.approx([31.04], abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "expected_end"),
+    [([0, *range(0, 400, 17)], 391), (sorted([*range(0, 400, 40)] * 3), 360), ([0] * 10, 360)],
+    ids=["one_repeat", "three_of_each", "constant"],
+)
+def test_repeated_timestamps_keep_frames_and_duration(copy_video, milliseconds, expected_end):
+    source = write_video(Path("a.mkv"), PHOTOS[:1] * len(milliseconds), max_b_frames=0)
+    times = read_frames(copy_video(retime_packets(source, "b.mkv", "video", lambda index, _: milliseconds[index])))[1]
+    assert (len(times), times[-1]) == (len(milliseconds), expected_end)
+
+
+@pytest.mark.parametrize("second_start", [0, 60_000], ids=["restart", "jump"])
+@pytest.mark.parametrize("name", MPEG_OPTIONS)
+def test_concatenated_recordings_play_in_sequence(copy_video, name, second_start):
+    parts = [
+        write_video(Path(f"{index}{name}"), PHOTOS * 4, range(start, start + 960, 40), **MPEG_OPTIONS[name])
+        for index, start in enumerate([0, second_start, 0])
+    ]
+    frames, times = read_frames(copy_video(concatenate_files(Path(name), *parts)))
+    assert [np.argmin([compute_error(frame, x) for x in PHOTOS]) for frame in frames] == [*range(6)] * 12
+    # Each recording's audio is longer than its video, by the encoder's delay and padding.
+    assert np.diff(times).min() == 40 and np.diff(times).max() <= 80
+    assert len(read_audio("out.mp4")) / SAMPLE_RATE == pytest.approx((times[-1] + 40) / 1000, abs=0.1)
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.mkv", None), ("a.ts", {"mpegts_start_pid": "400"})])
+def test_recording_with_own_header_continues_the_stream(copy_video, name, options):
+    first = write_video(Path(f"0{name}"), PHOTOS * 4)
+    second = write_video(Path(f"1{name}"), PHOTOS * 4, container_options=options)
+    times = read_frames(copy_video(concatenate_files(Path(name), first, second)))[1]
+    # After a change of packet identifiers, FFmpeg delivers the first recording's last packet at the end of the file.
+    assert len(times) == 48 and times[:47] == list(range(0, 47 * 40, 40))
+
+
+@pytest.mark.parametrize("name", MPEG_OPTIONS)
+def test_command_translates_mpeg_streams(run, name):
+    write_video(Path("in", name), PHOTOS, **MPEG_OPTIONS[name])
+    translate(run, "--source in --videos --domain cat --out out")
+    assert len(read_frames("out/a.mp4")[0]) == len(PHOTOS)
+
+
+def test_video_pause_in_mpeg_stream_is_kept_while_audio_plays(copy_video):
+    source = write_video(Path("a.ts"), PHOTOS[:4], [0, 40, 12_000, 12_040], audio_codec="aac", max_b_frames=0)
+    assert np.diff(read_frames(copy_video(source))[1]).tolist() == [40, 11_960, 40]
+
+
+def test_mpeg_stream_that_is_cut_at_both_ends_is_translated(copy_video):
+    data = write_video(Path("a.ts"), PHOTOS * 10, audio_codec="mp2", gop_size=6).read_bytes()
+    Path("b.ts").write_bytes(data[len(data) // 4 : -len(data) // 4])
+    frames, times = read_frames(copy_video("b.ts"))
+    assert len(frames) >= 18 and np.diff(times[:18]).tolist() == [40] * 17
+
+
+def test_audio_of_mpeg_stream_is_copied_unless_it_is_corrupt(copy_video):
+    source = write_video(Path("a.ts"), PHOTOS * 4, audio_codec="aac")
+    assert np.array_equal(read_audio(copy_video(source)), read_audio(source))
+    with av.open(source) as container:
+        packet = bytes(next(container.demux(audio=0)))
+    source.write_bytes(source.read_bytes().replace(packet[:40], packet[:7] + b"\xff" * 33))
+    samples = read_audio(copy_video(source))
+    assert len(samples) / SAMPLE_RATE == pytest.approx(0.96, abs=0.05)
+
+
+def test_repeated_audio_timestamp_loses_no_samples(copy_video):
+    source, times = write_video(Path("a.mkv"), PHOTOS * 4, audio_codec="aac"), []
+
+    def repeat_timestamp(index, milliseconds):
+        times.append(milliseconds)
+        return times[19] if index == 20 else milliseconds
+
+    out = copy_video(retime_packets(source, "b.mkv", "audio", repeat_timestamp))
+    assert len(read_audio(out)) == pytest.approx(len(read_audio("b.mkv")), abs=1024)
+
+
+@pytest.mark.parametrize("audio_codec", ["aac", "pcm_s16le"])
+def test_audio_gap_becomes_silence(copy_video, audio_codec):
+    source = write_video(Path("a.mkv"), PHOTOS * 10, audio_codec=audio_codec)
+    out = copy_video(retime_packets(source, "b.mkv", "audio", lambda _, time: None if 600 <= time < 1800 else time))
+    levels = [np.abs(part[2400:-2400]).max() for part in np.array_split(read_audio(out), 4)]
+    assert levels == pytest.approx([0.5, 0, 0, 0.5], abs=0.1)
+    assert read_durations(out) == pytest.approx([2.4, 2.4], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("audio_codec", "sample_rate"), [("libmp3lame", 8000), ("libmp3lame", 11_025), ("pcm_u8", 4000)]
+)
+def test_low_audio_sample_rate_is_converted(copy_video, audio_codec, sample_rate):
+    options = {"codec": "mpeg4", "audio_codec": audio_codec, "sample_rate": sample_rate}
+    samples = read_audio(copy_video(write_video(Path("a.avi"), PHOTOS * 4, **options)))
+    assert len(samples) >= 0.95 * SAMPLE_RATE and np.abs(np.fft.rfft(samples, SAMPLE_RATE)).argmax() == 440
+
+
+def test_audio_sample_rate_may_change(copy_video):
+    parts = [write_video(Path(f"{x}.ts"), PHOTOS * 4, audio_codec="mp2", sample_rate=x) for x in (48_000, 32_000)]
+    samples = read_audio(copy_video(concatenate_files(Path("a.ts"), *parts)))
+    assert [np.abs(np.fft.rfft(part, SAMPLE_RATE)).argmax() for part in np.array_split(samples, 2)] == [440, 440]
+
+
+@pytest.mark.parametrize(
+    ("size", "sample_aspect_ratio", "expected_box"),
+    [((48, 96), 1, (20, 0, 44, 48)), ((128, 96), 1, (0, 0, 64, 48)), ((64, 48), 2, (0, 12, 64, 36))],
+)
+def test_frames_after_resolution_change_are_letterboxed(copy_video, size, sample_aspect_ratio, expected_box):
+    first = write_video(Path("1.ts"), [Image.new("RGB", (64, 48), "white")] * 6)
+    images = [Image.new("RGB", size, "white")] * 6
+    second = write_video(Path("2.ts"), images, sample_aspect_ratio=Fraction(sample_aspect_ratio))
+    frames = read_frames(copy_video(concatenate_files(Path("a.ts"), first, second, first)))[0]
+    boxes = [Image.fromarray(frame[..., 1] > 127).getbbox() for frame in frames]
+    assert boxes == [(0, 0, 64, 48)] * 6 + [expected_box] * 6 + [(0, 0, 64, 48)] * 6
+
+
+def test_encoder_error_names_only_the_output(copy_video, monkeypatch):
+    monkeypatch.setattr("allaprima.engine.storage.video.ENCODER_OPTIONS", {"preset": "unknown"})
+    with pytest.raises(UsageError, match=r"^out\.mp4: failed to encode the output"):
+        copy_video(write_video(Path("a.mov"), PHOTOS))
+    assert os.listdir() == ["a.mov"]
 
 
 def test_edit_list_of_trimmed_video_is_applied(copy_video):
@@ -157,10 +290,10 @@ def test_frames_in_memory_do_not_grow_with_length(copy_video, monkeypatch):
     images, live_counts, convert_frame = [], [], VideoReader._convert_frame
 
     def convert_and_count(*arguments):
-        frame = convert_frame(*arguments)
-        images.append(weakref.ref(frame.image))
-        live_counts.append(sum(image() is not None for image in images))
-        return frame
+        image = convert_frame(*arguments)
+        images.append(weakref.ref(image))
+        live_counts.append(sum(reference() is not None for reference in images))
+        return image
 
     monkeypatch.setattr(VideoReader, "_convert_frame", convert_and_count)
     gc.disable()  # frames must be freed by reference counting
@@ -206,16 +339,23 @@ def test_only_previous_outputs_are_overwritten(run, copy_video):
     source, other = write_video(Path("a.mp4"), PHOTOS[:1]), write_video(Path("b.mp4"), PHOTOS[:1])
     with pytest.raises(UsageError, match="overwrite inputs"):
         translate(run, "--source a.mp4 --domain cat --out .")
-    with pytest.raises(UsageError, match="not earlier results"):
+    with pytest.raises(UsageError, match="not an output of translate"):
         copy_video(source, other)
     assert source.read_bytes() == other.read_bytes()
+    out = copy_video(source)
+    with pytest.raises(UsageError, match="output of another source"):
+        copy_video(write_video(other, PHOTOS[:2]))
+    data = copy_video(source).read_bytes()
+    out.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(UsageError, match="edited"):
+        copy_video(source)
 
 
 def test_directory_includes_videos_only_on_request(run, capsys, monkeypatch):
     save_image(PHOTOS[0], Path("in/day/IMG_1.jpg"))
     write_video(Path("in/day/IMG_1.MOV"), PHOTOS[:2])
     translate(run, "--source in --domain cat --out out --keep-directories")
-    assert "pass --videos" in capsys.readouterr().err and not list(Path("out").rglob("*.mp4"))
+    assert "videos in in (1):\n  in/day/IMG_1.MOV" in capsys.readouterr().err and not list(Path("out").rglob("*.mp4"))
     translate(run, "--source in --domain cat --out out --keep-directories --videos --count 2")
     assert {"IMG_1__1.mp4", "IMG_1__2.mp4", "IMG_1__2.png"} < {path.name for path in Path("out/day").iterdir()}
     with pytest.raises(UsageError, match="take images, not videos"):

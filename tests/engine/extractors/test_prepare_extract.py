@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from allaprima.engine.data import ExemplarData, read_image
 from allaprima.engine.data.undetected import UNDETECTED_FILE
 from allaprima.engine.errors import UsageError
 from allaprima.engine.prepare.__main__ import main
+from allaprima.engine.storage.grids import encode_png
 from tests.engine.extractors.helpers import SolarizingExtractor, write_photos
 from tests.engine.runs import create_photo, save_image
 from tests.engine.training import read_files
@@ -15,8 +16,8 @@ from tests.engine.training import read_files
 pytestmark = pytest.mark.usefixtures("batch_sizes")
 
 
-def run_extraction(root, *flags, name="poses"):
-    main(["extract", name, str(root / "photos"), "--out", str(root / "out"), "--size=48", "--device=cpu", *flags])
+def run_extraction(root, *flags, name="poses", source="photos"):
+    main(["extract", name, str(root / source), "--out", str(root / "out"), "--size=48", "--device=cpu", *flags])
 
 
 def list_outputs(root):
@@ -112,3 +113,57 @@ def test_invalid_input_writes_no_image(tmp_path, add_input, flags, message):
     with pytest.raises(UsageError, match=message):
         run_extraction(tmp_path, *flags)
     assert set(tmp_path.rglob("*.png")) == expected_images
+
+
+def rewrite_png(path, image, keys):
+    """Save `image` to `path` with those of the file's text chunks whose key starts with one of `keys`."""
+    metadata = PngImagePlugin.PngInfo()
+    for key, value in Image.open(path).text.items():
+        if key.startswith(keys):
+            metadata.add_text(key, value)
+    path.write_bytes(encode_png(image, pnginfo=metadata))
+
+
+@pytest.mark.parametrize("is_first_detected", [True, False])
+@pytest.mark.parametrize("is_second_detected", [True, False])
+def test_results_of_another_source_directory_are_kept(tmp_path, is_first_detected, is_second_detected):
+    write_photos(tmp_path / "photos", "2.png")
+    save_image(create_photo(1) if is_first_detected else Image.new("RGB", (48, 48)), tmp_path / "photos/1.png")
+    save_image(create_photo(2) if is_second_detected else Image.new("RGB", (50, 48)), tmp_path / "val/1.jpg")
+    run_extraction(tmp_path)
+    expected_files = read_files(tmp_path / "out")
+    with pytest.raises(UsageError, match=r"1\.png: .*another source"):
+        run_extraction(tmp_path, source="val")
+    assert read_files(tmp_path / "out") == expected_files
+    (tmp_path / "val/1.jpg").rename(tmp_path / "val/3.jpg")
+    write_photos(tmp_path / "val", "4.png")
+    run_extraction(tmp_path, source="val")
+    assert {"2.png", "4.png"} <= set(list_outputs(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [(("",), "edited after it was written"), (("allaprima:",), "from another photo, or from this one before")],
+    ids=["edited", "earlier_version"],
+)
+def test_unverifiable_image_is_resumed_but_not_replaced(tmp_path, batch_sizes, keys, message):
+    photos = write_photos(tmp_path / "photos", "1.png")
+    run_extraction(tmp_path)
+    rewrite_png(tmp_path / "out/1.png", create_photo(5), keys)
+    expected_files = read_files(tmp_path / "out")
+    run_extraction(tmp_path)
+    create_photo(7).save(photos / "1.png")
+    with pytest.raises(UsageError, match=message):
+        run_extraction(tmp_path)
+    assert read_files(tmp_path / "out") == expected_files and len(batch_sizes) == 1
+
+
+def test_outputs_never_become_sources(tmp_path):
+    photos = write_photos(tmp_path / "photos", "1.png")
+    (photos / "link").symlink_to(tmp_path / "out")
+    for _ in range(2):
+        run_extraction(tmp_path)
+    assert list_outputs(tmp_path) == ["1.png"]
+    write_photos(tmp_path / "out/a", "a/2.png")  # whose image would be out/a/2.png
+    with pytest.raises(UsageError, match="is inside"):
+        run_extraction(tmp_path, source="out/a")
