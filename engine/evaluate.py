@@ -49,10 +49,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add_runtime_arguments(parser)
     options = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value is not None}
 
+    from allaprima.engine.data.rules import use_rules
     from allaprima.engine.inference import load
     from allaprima.engine.inference.hub_export import is_hub_directory
     from allaprima.engine.metrics.evaluation import evaluate, write_manifest
     from allaprima.engine.report.page import write_report
+    from allaprima.engine.storage.directory import RunDirectory
     from allaprima.engine.storage.hub import is_hub_id
     from allaprima.engine.storage.results import load_results, save_results
 
@@ -64,11 +66,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if "data" not in options:
         raise UsageError(f"--data is required, because {run} has no training settings for this model")
     options["log"] = lambda note: print(note, file=sys.stderr)
-    if manifest_path := options.pop("write_manifest", None):
-        print(f"Listed {write_manifest(model, path=manifest_path, **options):,} translations in {manifest_path}.")
-        return
-    load_results(directory)  # rejects an unreadable evaluation.json before the evaluation starts
-    results = evaluate(model, **options)
+    with use_rules(RunDirectory(directory).read_rules_version()):
+        if manifest_path := options.pop("write_manifest", None):
+            print(f"Listed {write_manifest(model, path=manifest_path, **options):,} translations in {manifest_path}.")
+            return
+        load_results(directory)  # rejects an unreadable evaluation.json before the evaluation starts
+        results = evaluate(model, **options)
     print(*results, sep="\n")
     if is_hub_id(run):
         return  # there is no run directory to store the results in

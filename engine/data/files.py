@@ -15,7 +15,8 @@ MAX_FILES = 2_000_000
 FORMAT_NAMES = "JPEG, PNG, HEIC, WebP, BMP, TIFF, GIF or AVIF"
 # JPEG XL cannot be decoded. It is listed so that such files cause an error instead of being skipped.
 _SUFFIXES = tuple(f".{ext}" for ext in "jpg jpeg jpe jfif png webp bmp tif tiff gif avif ppm pgm heic heif jxl".split())  # noqa: SIM905
-VIDEO_SUFFIXES = tuple(f".{ext}" for ext in "mp4 m4v mov 3gp mkv webm avi mts m2ts mpg mpeg wmv flv ogv".split())  # noqa: SIM905
+_VIDEO_EXTENSIONS = "mp4 m4v mov 3gp 3g2 mkv webm avi ts mts m2t m2ts mpg mpeg vob m2v wmv asf flv ogv"
+VIDEO_SUFFIXES = tuple(f".{extension}" for extension in _VIDEO_EXTENSIONS.split())
 _IGNORED_NAMES = {"__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
 
 

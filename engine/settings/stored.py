@@ -4,7 +4,7 @@ import json
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import safetensors
 from pydantic import BaseModel
@@ -31,6 +31,7 @@ class RunRecord(TypedDict):
     settings: dict[str, Any]  # `Settings.dump_fixed`
     fingerprint: str  # of the data set
     data: str  # its one-line description
+    data_rules: NotRequired[int]  # `TrainingData.rules_version`
     inputs: dict[str, Any]  # `DatasetInfo.to_json`
     hardware: dict[str, str]
 

@@ -10,6 +10,7 @@ import tomlkit
 from filelock import FileLock, Timeout
 
 from allaprima.engine.data import TrainingData
+from allaprima.engine.data.rules import LATEST_RULES
 from allaprima.engine.errors import UsageError
 from allaprima.engine.settings import Settings, validate_settings
 from allaprima.engine.settings.stored import FORMAT, MODEL_FILE, RUN_FILE, SETTINGS_FILE, DatasetInfo, read_run_record
@@ -33,6 +34,11 @@ class RunDirectory:
     def get_last_saved_step(self) -> int:
         """Return the step of the newest checkpoint, or 0."""
         return max(_list_steps(self.checkpoints, ".safetensors"), default=0)
+
+    def read_rules_version(self) -> int:
+        """Return the version of the data rules that the run was trained with, or the latest if it has saved nothing."""
+        is_trained = self.record.exists() and (self.get_last_saved_step() or self.model.exists())
+        return read_run_record(self.path).get("data_rules", 1) if is_trained else LATEST_RULES
 
     @contextmanager
     def acquire_lock(self, settings: Settings) -> Iterator[None]:
@@ -75,6 +81,7 @@ class RunDirectory:
             template = self.settings.read_text("utf-8-sig")
         record = {"format": FORMAT, "settings": settings.dump_fixed(), "fingerprint": data.fingerprint}
         record |= {"data": data.describe(), "inputs": info.to_json(), "hardware": hardware}
+        record["data_rules"] = data.rules_version
         write_atomic(self.record, json.dumps(record, indent=2).encode())
         write_atomic(self.settings, to_toml(settings, template).encode())
         for directory in (self.checkpoints, self.samples):

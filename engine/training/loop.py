@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from allaprima.engine.data import TrainingData, batches, select_loader
+from allaprima.engine.data.rules import use_rules
 from allaprima.engine.errors import UsageError
 from allaprima.engine.inference import Translator, create_translator
 from allaprima.engine.report.page import write_report
@@ -58,7 +59,8 @@ def _train_run(settings: Settings, callbacks: Sequence[Callback]) -> tuple[Train
         setup.check_output_location(settings, run)
         if context.is_main_process:
             stack.enter_context(run.acquire_lock(settings))
-        data, dataset_info = setup.scan_dataset(settings, run, context)
+        with use_rules(run.read_rules_version()):
+            data, dataset_info = setup.scan_dataset(settings, run, context)
         saved_step = context.all_reduce_max(run.get_last_saved_step() if context.is_main_process else 0)
         changes = setup.check_learning_rates(settings, run, saved_step) if context.is_main_process else ""
         settings = setup.restore_init(settings, run) if saved_step and context.is_main_process else settings
