@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from allaprima.engine.errors import UsageError, run_command
-from allaprima.engine.flags import add_runtime_arguments, create_run_parser, parse_positive_int
+from allaprima.engine.flags import LOAD_OPTIONS, add_runtime_arguments, create_run_parser, parse_positive_int
 from allaprima.engine.pretrained import INCEPTION_NAMES, LPIPS_BACKBONES
 from allaprima.engine.registry import list_model_specs
 from allaprima.engine.settings.stored import MODEL_FILE, RUN_FILE, SETTINGS_FILE, get_run_directory, read_toml
@@ -59,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     from allaprima.engine.storage.results import load_results, save_results
 
     run = options.pop("run")
-    model = load(run, **{name: options.pop(name) for name in ("device", "precision", "batch") if name in options})
+    model = load(run, **{name: options.pop(name) for name in LOAD_OPTIONS if name in options})
     directory = get_run_directory(path := Path(run))
     model_file = MODEL_FILE if path.is_dir() else path.absolute().relative_to(directory).as_posix()
     options = read_run_defaults(directory, model.settings.model, options.get("data")) | options

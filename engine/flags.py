@@ -2,6 +2,8 @@
 
 import argparse
 
+LOAD_OPTIONS = ("device", "precision", "batch", "cuda_graphs")  # the runtime arguments that `load` takes
+
 
 def parse_positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -27,3 +29,4 @@ def add_runtime_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="D", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--precision", choices=["auto", "bf16", "fp16", "fp32"], default="auto", help="of the model (default: auto)")
     add("--batch", metavar="N", type=parse_positive_int, help="images per pass (default: by device and image size)")
+    add("--no-cuda-graphs", dest="cuda_graphs", action="store_false", help="on a GPU, do not replay CUDA graphs")

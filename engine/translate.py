@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from allaprima.engine.errors import run_command
-from allaprima.engine.flags import add_runtime_arguments, create_run_parser, parse_positive_int
+from allaprima.engine.flags import LOAD_OPTIONS, add_runtime_arguments, create_run_parser, parse_positive_int
 
 SUFFIXES = {"png": ".png", "jpeg": ".jpg", "jpg": ".jpg", "webp": ".webp", "gif": ".gif", "mp4": ".mp4"}
 
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     from allaprima.engine.inference.jobs import TranslationJob
     from allaprima.engine.inference.sources import find_rows
 
-    model = load(options.run, device=options.device, precision=options.precision, batch=options.batch)
+    model = load(options.run, **{name: getattr(options, name) for name in LOAD_OPTIONS})
     if options.drawn:
         model.disable_extraction()
     model.check_condition_count(len(options.conditions))

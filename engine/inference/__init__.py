@@ -1,5 +1,6 @@
 """Translation from Python: `load(run).translate(source, reference)`."""
 
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -19,13 +20,16 @@ def load(
     batch: int | None = None,
     compile: bool = False,
     drawn: bool = False,
+    cuda_graphs: bool = True,
 ) -> Translator:
     """Return a translator for a run directory, a model file, a checkpoint, or a Hugging Face hub id as a string.
 
     `batch` is the number of images per forward pass. `drawn` says that the sources are drawings instead of photos.
+    On a GPU, full batches replay as CUDA graphs if `cuda_graphs` is true.
     """
-    target = select_device(str(device))
-    model = create_translator(load_model(run), Runtime(target, select_precision(target, precision), compile), batch)
+    target, stored = select_device(str(device)), load_model(run)
+    stored = replace(stored, settings=stored.settings.model_copy(update={"cuda_graphs": cuda_graphs}))
+    model = create_translator(stored, Runtime(target, select_precision(target, precision), compile), batch)
     if drawn:
         model.disable_extraction()
     return model

@@ -4,20 +4,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from PIL import ExifTags, Image
+from PIL import Image
 from torch import Tensor
 
+from allaprima.engine.data.frames import ANIMATED_FORMATS, count_pages
 from allaprima.engine.data.images import ImageSource, apply_orientation, convert_to_8_bit, get_source_name, open_image
 from allaprima.engine.errors import UsageError
 from allaprima.engine.inference.inputs import PHOTO, ImageInput
 from allaprima.engine.inference.translator import Translator
 
 MAX_BATCH_PIXELS = 2**25  # of the decoded frames in one batch
-# The further images of a JPEG or HEIC file are previews, depth maps or alternatives to its primary image.
-_ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
 # Browsers show a frame of at most 10 ms for 100 ms.
 _MAX_IGNORED_MILLISECONDS, _DEFAULT_MILLISECONDS = 10, 100
-_REDUCED_OR_MASK_SUBFILE = 0b101  # the bits of TIFF's NewSubfileType that mark a preview or a transparency mask
 
 
 class ImageHeader(NamedTuple):
@@ -30,10 +28,10 @@ def read_header(source: ImageSource) -> ImageHeader:
     """Raise `UsageError` if the file is unreadable or has several pages."""
     with _open_frames(source) as image:
         frame_count = getattr(image, "n_frames", 1)
-        if image.format == "TIFF" and (page_count := _count_pages(image, frame_count)) > 1:
+        if (page_count := count_pages(image)) > 1:
             raise UsageError(f"{get_source_name(source)}: has {page_count} pages; save each as its own file")
         first_index = int(image.info.get("default_image", False))  # APNG's substitute for viewers without animation
-        indices = range(first_index, frame_count) if image.format in _ANIMATED_FORMATS else range(1)
+        indices = range(first_index, frame_count) if image.format in ANIMATED_FORMATS else range(1)
         play_count = image.info.get("loop", 0)
         if image.format == "GIF":  # it stores the number of repetitions, and nothing if there is none
             play_count = (play_count and play_count + 1) if "loop" in image.info else 1
@@ -48,14 +46,6 @@ def _open_frames(source: ImageSource) -> Iterator[Image.Image]:
             yield image
         except (LookupError, TypeError, ArithmeticError):
             raise UsageError(f"{get_source_name(source)}: a frame or page is truncated or corrupt") from None
-
-
-def _count_pages(image: Image.Image, frame_count: int) -> int:
-    page_count = 0
-    for index in reversed(range(frame_count)):
-        image.seek(index)
-        page_count += not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & _REDUCED_OR_MASK_SUBFILE
-    return page_count
 
 
 def check_still_image(source: ImageInput) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from allaprima.engine.data.files import is_video, raise_if_errors
+from allaprima.engine.data.index import compute_file_digest
 from allaprima.engine.errors import UsageError
 from allaprima.engine.inference import outputs
 from allaprima.engine.inference.animation import check_animation, translate_animation, write_animation
@@ -17,7 +18,7 @@ from allaprima.engine.inference.files import translate_files
 from allaprima.engine.inference.frames import check_still_image, read_header
 from allaprima.engine.inference.translator import OutputSize, Translator
 from allaprima.engine.runtime.device import should_compile
-from allaprima.engine.storage.provenance import Provenance, combine_digests, compute_file_digest
+from allaprima.engine.storage.provenance import Provenance, combine_digests
 
 MAX_OUTPUTS = 2_000_000
 

@@ -17,13 +17,13 @@ from torch import Tensor
 
 from allaprima.engine.data.files import normalize_name, raise_if_errors
 from allaprima.engine.data.images import read_image
+from allaprima.engine.data.index import compute_file_digest
 from allaprima.engine.errors import UsageError
 from allaprima.engine.inference.inputs import ImageInput
 from allaprima.engine.runtime.workers import open_thread_pool
 from allaprima.engine.storage.provenance import (
     Provenance,
     compute_digest,
-    compute_file_digest,
     create_output,
     write_png_output,
 )

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from allaprima.engine.data.files import find_images, is_video, list_images, match_stems
+from allaprima.engine.data.index import compute_file_digest
 from allaprima.engine.errors import UsageError
 from allaprima.engine.inference.outputs import check_video_support
 from allaprima.engine.runtime.workers import open_thread_pool
-from allaprima.engine.storage.provenance import compute_file_digest, read_tag
+from allaprima.engine.storage.provenance import read_tag
 
 
 def find_rows(

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from allaprima.engine.data import ContentSpec
 from allaprima.engine.data.files import StrPath, get_stem, list_images, raise_if_errors
+from allaprima.engine.data.index import compute_file_digest
 from allaprima.engine.errors import UsageError
 from allaprima.engine.storage.files import write_atomic
 
@@ -58,7 +59,7 @@ class OutputNames:
 
     def __init__(self, root: Path, specs: Sequence[ContentSpec]) -> None:
         """`root` contains the validation images, and `specs` describe `Translation.inputs`."""
-        self.root, self.specs, self._hash_file = root, specs, cache(_hash_file)
+        self.root, self.specs, self._hash_file = root, specs, cache(compute_file_digest)
 
     def get_name(self, item: Translation) -> str:
         """Return the relative path of the output."""
@@ -82,11 +83,6 @@ class OutputNames:
         digest = hashlib.sha256(os.fsencode("\0".join([*names, item.photo.suffix, *digests]))).hexdigest()[:12]
         parts = (item.group, item.source_domain, item.target_domain)
         return "/".join([*filter(None, parts), f"{item.photo.stem[:MAX_STEM_LENGTH]}-{item.index}-{digest}.png"])
-
-
-def _hash_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_manifest_file(path: Path, translations: Sequence[Translation], names: OutputNames) -> None:

@@ -102,7 +102,7 @@ def init_distributed(device: torch.device) -> Iterator[DistributedContext]:
     try:
         yield context
         context.barrier()
-    except (Exception, PeerFailure):
+    except (Exception, SystemExit):
         context.report_failure()
         # torchrun kills all workers when one exits, so wait for rank 0's checkpoint. `destroy_process_group` blocks
         # while a peer is missing, so it runs only after every rank has arrived.

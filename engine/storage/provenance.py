@@ -10,7 +10,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -81,14 +81,6 @@ class Provenance:
     def check_replaceable(self, target: Path) -> None:
         if conflict := self.find_conflict(target):
             raise UsageError(f"{conflict}; it was not replaced")
-
-
-def compute_file_digest(path: StrPath) -> str:
-    """Return the digest of a file's contents. It is empty for an unreadable file, which its decoder reports."""
-    if os.path.isfile(path):  # opening a named pipe would block
-        with suppress(OSError), open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGEST_LENGTH]
-    return ""
 
 
 def compute_digest(data: bytes) -> str:

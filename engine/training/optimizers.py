@@ -29,9 +29,8 @@ def create_adam(config: AdamConfig, implementation: str) -> torch.optim.Optimize
         # Fused kernels pair elements by address, so the moments must have their parameter's memory format.
         optimizer.state[parameter] = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
         if implementation == "torch":
-            optimizer.state[parameter]["step"] = torch.zeros(
-                (), device="cpu" if parameter.is_meta else parameter.device
-            )
+            device = "cpu" if parameter.is_meta else parameter.device
+            optimizer.state[parameter]["step"] = torch.zeros((), dtype=torch.float32, device=device)
     if implementation != "torch":
         optimizer.param_groups[0]["step"] = torch.zeros(1, dtype=torch.int32, device=parameters[0].device)
     return optimizer

@@ -25,8 +25,8 @@ class QueryRecorder(dict):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_training_and_translation_check_their_operators(monkeypatch, large_map_paths, model):
-    settings, checked = resolve_settings(**TINY | MODELS[model]), set()
+def test_training_and_translation_check_their_operators(monkeypatch, tmp_path, large_map_paths, model):
+    settings, checked = resolve_settings(**TINY | MODELS[model], data=tmp_path), set()
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setattr(
         setup.kernels, "self_check", lambda _, dtypes, operators: checked.update(operators or CASES) or []
