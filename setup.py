@@ -26,6 +26,6 @@ packages = find_packages(include=[f"{directory}*" for directory in SOURCE_DIRECT
 setup(
     packages=["allaprima", *(f"allaprima.{package}" for package in packages)],
     package_dir={"allaprima": "allaprima", **{f"allaprima.{directory}": directory for directory in SOURCE_DIRECTORIES}},
-    package_data={"": ["py.typed", "*.html", "*.jinja", "*.css", "*.js"]},
+    package_data={"": ["py.typed", "*.html", "*.jinja", "*.css", "*.js"], "allaprima.engine.data": ["photos/*"]},
     cmdclass={"build_py": BuildWithShortNames},
 )

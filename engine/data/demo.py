@@ -1,7 +1,6 @@
-"""The demo dataset: crops of the photos that are bundled with scikit-image."""
+"""The demo dataset: crops of the photos in `photos/`."""
 
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +13,22 @@ from allaprima.engine.data.files import StrPath
 from allaprima.engine.data.images import read_image
 from allaprima.engine.errors import UsageError
 
-# All are CC0 or in the public domain.
+_PHOTO_DIRECTORY = Path(__file__).with_name("photos")
 _COLOR_FILES = ("chelsea.png", "coffee.png", "rocket.jpg", "hubble_deep_field.jpg", "retina.jpg")
 _GRAY_FILES = ("brick.png", "grass.png", "gravel.png")
+_PHOTO_PATHS = {Path(name).stem: _PHOTO_DIRECTORY / name for name in _COLOR_FILES + _GRAY_FILES}
 _CROP_COUNTS = {"train": 96, "val": 8}
 _CANDIDATES_PER_CROP = 4
 
 
+def load_demo_photo(name: str) -> Image.Image:
+    if name not in _PHOTO_PATHS:
+        raise UsageError(f"unknown demo photo {name!r}; expected one of {', '.join(_PHOTO_PATHS)}")
+    return read_image(_PHOTO_PATHS[name])
+
+
 def load_demo_photos() -> dict[str, Image.Image]:
-    """Load the photos by name from the installed package, with no download."""
-    directory = resources.files("skimage") / "data"
-    return {Path(name).stem: read_image(str(directory / name)) for name in _COLOR_FILES + _GRAY_FILES}
+    return {name: load_demo_photo(name) for name in _PHOTO_PATHS}
 
 
 def load_calibration_batch() -> Tensor:
@@ -35,15 +39,12 @@ def load_calibration_batch() -> Tensor:
 
 def write_demo(directory: StrPath, photos: Sequence[str], size: int) -> None:
     """Write ``directory/{train,val}/<photo>/NNN.png`` deterministically. Crops of different splits may overlap."""
-    available = load_demo_photos()
     for name in photos:
-        if name not in available:
-            raise UsageError(f"unknown demo photo {name!r}; expected one of {', '.join(available)}")
-        rng = np.random.default_rng(list(name.encode()))
+        photo, rng = load_demo_photo(name), np.random.default_rng(list(name.encode()))
         for split, count in _CROP_COUNTS.items():
             Path(directory, split, name).mkdir(parents=True, exist_ok=True)
-            for index, box in enumerate(_sample_boxes(available[name], count, rng)):
-                crop = available[name].resize((size, size), Image.Resampling.BICUBIC, box)
+            for index, box in enumerate(_sample_boxes(photo, count, rng)):
+                crop = photo.resize((size, size), Image.Resampling.BICUBIC, box)
                 crop.save(Path(directory, split, name, f"{index:03}.png"), compress_level=1)
 
 
