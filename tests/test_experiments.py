@@ -3,7 +3,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import skimage.data
 import torch
 from PIL import Image
 
@@ -14,6 +13,7 @@ from allaprima.engine.pretrained.weights import MissingWeightsError
 from allaprima.engine.settings.flags import parse_settings
 from allaprima.engine.settings.stored import read_run_record
 from allaprima.engine.storage.results import load_results
+from bench.portrait import load_portrait
 from experiments import curves, features, fusion, tables, trials
 from experiments.published import TABLES
 from tests.engine.evaluation import PooledColors, write_domain_dataset
@@ -179,7 +179,7 @@ def test_figure_rejects_a_model_without_fusion(tmp_path):
 
 def test_table_extracts_content_from_photos(run_table):
     for index in range(6):
-        portrait = Image.fromarray(skimage.data.astronaut()[:256, 80 + 16 * index :][:, :256])
+        portrait = load_portrait().crop((80 + 16 * index, 0, 336 + 16 * index, 256))
         save_image(portrait, Path(f"faces/{index}.png"))
     rows = run_table(f"cfft-2 --data celeba-hq=faces {TINY_CFFT_FLAGS}")
     assert rows["CFFT-GAN", "measured"][1] == read_means("celeba-hq/cfft-seed0", 3)["semantic", "exemplar"]

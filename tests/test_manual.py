@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import skimage.data
 import torch
 from PIL import Image
 
 from allaprima import kernels
 from allaprima.engine.registry import list_model_specs
 from bench.baselines import munit, stargan
+from bench.portrait import load_portrait
 from tests.engine.hub import mock_hub
 from tests.engine.runs import (
     EDGES,
@@ -63,7 +63,7 @@ def files(tmp_path_factory):
             save_image(create_mask(number), root / directory / f"{number}.png")
         save_image(create_photo(number, 96), root / "edges2shoes" / f"{number}.png")
     for number in range(3):
-        portrait = Image.fromarray(skimage.data.astronaut()[:256, 80 + 16 * number :][:, :256])
+        portrait = load_portrait().crop((80 + 16 * number, 0, 336 + 16 * number, 256))
         save_image(portrait, root / "faces" / f"{number}.png")
     for number in range(24):  # the experiments hold out a third, and need a grid of two by two
         save_image(create_photo(number), root / "afhq" / ("cat", "dog")[number % 2] / f"{number}.png")

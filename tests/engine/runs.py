@@ -1,10 +1,10 @@
 """Tiny runs with seeded weights, and input images for them."""
 
 import numpy as np
-import skimage.data
 import torch
 from PIL import Image
 
+from allaprima.engine.data.demo import load_demo_photo
 from allaprima.engine.registry import get_model_spec
 from allaprima.engine.settings import validate_settings
 from allaprima.engine.settings.stored import MODEL_FILE
@@ -52,7 +52,7 @@ def write_cfft_run(directory, *content, **values):
 
 def create_photo(number, width=48, height=48):
     left, top = np.random.default_rng(number).integers(0, 150, 2)
-    photo = Image.fromarray((skimage.data.chelsea, skimage.data.coffee)[number % 2]())
+    photo = load_demo_photo(("chelsea", "coffee")[number % 2])
     return photo.resize((width, height), box=(left, top, left + 150, top + 150))
 
 

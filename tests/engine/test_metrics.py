@@ -5,7 +5,6 @@ import lpips
 import numpy as np
 import pytest
 import scipy.ndimage
-import skimage.data
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -14,6 +13,7 @@ from PIL import Image
 from torchmetrics.image.fid import FrechetInceptionDistance
 from torchvision.transforms.functional import normalize, pil_to_tensor, to_tensor
 
+from allaprima.engine.data.demo import load_demo_photo
 from allaprima.engine.errors import UsageError
 from allaprima.engine.metrics import similarity, swd
 from allaprima.engine.metrics.cache import get_cached_features
@@ -27,7 +27,7 @@ from tests.seeded import create_normal, create_weight
 
 def sample_crops(count, seed=0, size=64):
     random = np.random.default_rng(seed)
-    photos = [skimage.data.chelsea(), skimage.data.coffee()]
+    photos = [np.asarray(load_demo_photo(name)) for name in ("chelsea", "coffee")]
     corners = random.integers(0, 300 - 2 * size, (count, 2))
     crops = [photos[i % 2][y : y + 2 * size : 2, x : x + 2 * size : 2] for i, (y, x) in enumerate(corners)]
     return torch.from_numpy(np.stack(crops)).permute(0, 3, 1, 2)
@@ -89,7 +89,7 @@ def test_fid_and_kid_increase_with_noise():
 def test_torchvision_inception_input_matches_pillow_resize(size):
     inception = networks.TorchvisionInception()
     inception.backbone = torch.nn.Identity()
-    image = Image.fromarray(skimage.data.chelsea()).resize((size, size))
+    image = load_demo_photo("chelsea").resize((size, size))
     resized = to_tensor(image.resize((299, 299), Image.Resampling.BILINEAR))
     expected = normalize(resized, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     error = (inception(pil_to_tensor(image)[None])[0] - expected).abs()

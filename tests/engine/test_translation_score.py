@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import skimage.data
 import torch
 from PIL import Image, ImageFilter
 
+from allaprima.engine.data.demo import load_demo_photo
 from allaprima.engine.inference import load
 from allaprima.engine.metrics import probe
 from allaprima.engine.metrics.evaluation import evaluate, write_manifest
@@ -16,7 +16,7 @@ from allaprima.engine.settings import resolve_settings
 from tests.engine.runs import MASK, save_image, write_cfft_run, write_stargan_run
 
 SIZE = 64
-TEXTURES = {"cat": skimage.data.brick, "dog": skimage.data.gravel}
+TEXTURES = {"cat": load_demo_photo("brick"), "dog": load_demo_photo("gravel")}
 
 
 def create_disc(content_seed):
@@ -27,7 +27,7 @@ def create_disc(content_seed):
 def render_image(content_seed, style_seed, domain):
     """The content is the disc's position, the style is its color, and the domain is its texture."""
     top, left = np.random.default_rng([1, content_seed]).integers(0, 300, 2)
-    texture = TEXTURES[domain]()[top : top + 2 * SIZE : 2, left : left + 2 * SIZE : 2]
+    texture = np.asarray(TEXTURES[domain])[top : top + 2 * SIZE : 2, left : left + 2 * SIZE : 2, 0]
     brightness = create_disc(content_seed) * (0.7 + 0.12 * (texture - texture.mean()) / texture.std()).clip(0, 1)
     color = np.random.default_rng([2, style_seed]).uniform(70, 255, 3)
     return Image.fromarray((brightness[..., None] * color).astype(np.uint8))

@@ -5,19 +5,20 @@ import sys
 
 import numpy as np
 import pytest
-import skimage.data
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import ImageOps
 from scipy.spatial.transform import Rotation
 
+from allaprima.engine.data.demo import load_demo_photo
 from allaprima.engine.extractors import faces, head, poses
 from allaprima.engine.extractors.base import ExtractorUnavailableError, load_extractor
 from bench.extractor_weights import HED_BLOCKS, install_hed_weights, install_keypoint_weights
+from bench.portrait import load_portrait
 from tests.engine.runs import create_photo
 
 CPU = torch.device("cpu")
-PORTRAIT = Image.fromarray(skimage.data.astronaut()).crop((96, 0, 352, 256))
+PORTRAIT = load_portrait().crop((96, 0, 352, 256))
 PORTRAIT_NOSE = (128, 127)
 
 
@@ -45,7 +46,7 @@ def test_missing_library_names_the_extra(monkeypatch):
 
 
 def test_face_edges_replace_canny_edges_inside_the_face(face_extractor):
-    edges, undetected = extract_arrays(face_extractor, PORTRAIT, Image.fromarray(skimage.data.coffee()[:, :400]))
+    edges, undetected = extract_arrays(face_extractor, PORTRAIT, load_demo_photo("coffee").crop((0, 0, 400, 400)))
     assert undetected is None
     assert edges.shape == (256, 256, 3) and set(np.unique(edges)) == {0, 255}
     (landmarks,) = face_extractor.detect_landmarks(face_extractor.read_photo(PORTRAIT).image)
