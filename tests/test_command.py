@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from allaprima.__main__ import COMMANDS, main
+from allaprima.engine.errors import EXTRA_MODULES, UsageError, require_extra
 
 ROOT = Path(__file__).parents[1]
 PRINT_EVERY_HELP = """
@@ -46,6 +48,18 @@ def test_unknown_command_lists_the_commands(capsys):
 def test_usage_error_of_a_subcommand_is_one_message():
     with pytest.raises(SystemExit, match="error: unknown setting '--step'; the nearest is '--steps'"):
         main(["train", "--step", "3"])
+
+
+@pytest.mark.parametrize(
+    ("extra", "module"), [(extra, name) for extra, names in EXTRA_MODULES.items() for name in names]
+)
+def test_missing_module_names_its_extra(extra, module, monkeypatch):
+    assert extra in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(
+        UsageError, match=rf"^the feature needs the `{extra}` extra .*{module}.* install '\.\[{extra}\]'"
+    ):
+        require_extra(extra, "the feature")
 
 
 def test_version_is_printed(capsys):

@@ -1,14 +1,20 @@
-"""The short import names, and installation next to Hugging Face's `kernels` and a program's own `models`."""
+"""The short import names, and installation: with few dependencies, and next to packages of the same names."""
 
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from PIL import Image
+
+from tests.engine.data.test_heic import save_heic
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,6 +36,17 @@ for name in ("engine", "engine.errors", "kernels.norm.ops", "kernels.self_check"
 assert callable(first.self_check)
 assert importlib.util.find_spec("engine.missing") is None
 print(first.__file__)
+"""
+USE_KERNELS = """
+import importlib.util, pkgutil, torch
+from allaprima import kernels
+assert not any(importlib.util.find_spec(name) for name in ("PIL", "pydantic", "torchvision"))
+for module in pkgutil.walk_packages(kernels.__path__, "allaprima.kernels."):
+    importlib.import_module(module.name)
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.InstanceNorm2d(4))
+assert kernels.nn.swap(model).swapped
+model(torch.randn(1, 3, 8, 8)).square().sum().backward()
+kernels.FusedAdam(model.parameters()).step()
 """
 
 
@@ -58,6 +75,23 @@ class Environment:
     def install(self, *arguments):
         self.run_python("-m", "pip", "install", "--no-deps", "--ignore-installed", *arguments)
 
+    def restrict_dependencies(self, requirements):
+        """Hide the shared distributions, except `requirements` and their dependencies."""
+        (self.site_packages / "dependencies.pth").unlink()
+        pending, visited = [Requirement(text) for text in requirements], set()
+        while pending:
+            requirement = pending.pop()
+            if requirement in visited:
+                continue
+            visited.add(requirement)
+            installed, extras = distribution(requirement.name), ("", *requirement.extras)
+            for dependency in map(Requirement, installed.requires or ()):
+                if not dependency.marker or any(dependency.marker.evaluate({"extra": extra}) for extra in extras):
+                    pending.append(dependency)
+            for name in {file.parts[0] for file in installed.files}:
+                if not (link := self.site_packages / name).exists():
+                    link.symlink_to(installed.locate_file(name))
+
 
 @pytest.fixture
 def environment(tmp_path, monkeypatch):
@@ -74,6 +108,31 @@ def test_editable_install_resolves_short_names_outside_the_checkout(environment)
     environment.install("--editable", environment.source)
     assert Path(environment.run_python("-c", COMPARE_MODULES, "", "allaprima.")).is_relative_to(environment.source)
     assert "--steps" in environment.run_python("-m", "engine.train", "--help")
+
+
+def test_kernels_run_with_only_the_documented_dependencies(environment):
+    environment.install(environment.source)
+    (names,) = re.findall(r"^pip install (torch.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    environment.restrict_dependencies(names.split())
+    environment.run_python("-c", USE_KERNELS)
+
+
+def test_plain_install_runs_the_demo_and_names_missing_extras(environment):
+    environment.install(environment.source)
+    environment.restrict_dependencies(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    assert (environment.site_packages / "allaprima/engine/data/photos/CREDITS.md").exists()
+    assert not any((environment.site_packages / name).exists() for name in ("skimage", "pillow_heif"))
+    directory = environment.working_directory
+    environment.run_python("-m", "allaprima", "train", "--steps=1", "--batch=1", "--out=run")
+    save_heic(Image.new("RGB", (32, 32)), directory / "photo.heic")
+    for extra, command in {
+        "heic": "translate run --source photo.heic --domain coffee --out results",
+        "onnx": "export run --out model.onnx",
+    }.items():
+        arguments = [environment.executable, "-m", "allaprima", *command.split()]
+        process = subprocess.run(arguments, cwd=directory, capture_output=True, text=True)
+        assert process.returncode == 1 and "Traceback" not in process.stderr, process.stderr
+        assert f"pip install '.[{extra}]'" in process.stderr
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import os
+import re
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,13 +14,14 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin, TiffImagePlugin
 
 from allaprima.engine.data.color import convert_color_space
 from allaprima.engine.data.files import FORMAT_NAMES, StrPath
-from allaprima.engine.errors import UsageError
+from allaprima.engine.errors import UsageError, require_extra
 
 ImageSource = StrPath | Image.Image
 
 MAX_PIXELS = 150_000_000
 # Pillow selects a decoder by a file's contents. This list excludes its other plugins, one of which runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
+_HEIC_SIGNATURE = re.compile(rb".{4}ftyp(he[iv][cxms]|m[is]f1)", re.DOTALL)  # the first box and its major brand
 # By EXIF orientation. `ImageOps.exif_transpose` also rewrites the metadata, and fails on cameras' malformed tags.
 _TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -76,10 +78,12 @@ def _open_file(path: str) -> Image.Image:
     try:
         return Image.open(path, formats=_FORMATS)
     except Image.UnidentifiedImageError:
-        import pillow_heif  # not registered as a plugin, which would change `Image.open` for the whole process
+        with open(path, "rb") as file:
+            if not _HEIC_SIGNATURE.match(file.read(12)):
+                raise
+    require_extra("heic", f"{path}: HEIC")
+    import pillow_heif  # not registered as a plugin, which would change `Image.open` for the whole process
 
-        if not pillow_heif.is_supported(path):
-            raise
     image = pillow_heif.HeifImageFile(path)
     image.info["thumbnails"] = []  # otherwise `draft` decodes an embedded preview, and does not validate the image
     return image

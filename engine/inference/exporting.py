@@ -3,14 +3,13 @@
 import json
 import warnings
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 
 import torch
 from torch import Tensor, nn
 
-from allaprima.engine.errors import UsageError
+from allaprima.engine.errors import UsageError, require_extra
 from allaprima.engine.registry import get_model_spec
 from allaprima.engine.settings.stored import FORMAT
 from allaprima.engine.storage.files import write_atomic
@@ -33,8 +32,7 @@ def export(run: str | Path, out: str | Path, *, sampled: bool = False) -> dict[s
     out = Path(out)
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise UsageError(f"--out must name a file that ends in .onnx, got {out}; --format hub writes a directory")
-    if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise UsageError("the export needs ONNX: pip install onnx onnxscript")
+    require_extra("onnx", "the ONNX export")
     model = load_model(run)
     translator_class = resolve_name(get_model_spec(model.settings.model).translator)
     function, shapes = translator_class.get_export_signature(model, sampled)

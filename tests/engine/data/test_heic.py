@@ -1,5 +1,7 @@
 """HEIC files, and the color spaces that they share with video."""
 
+import sys
+
 import numpy as np
 import pillow_heif
 import pytest
@@ -32,6 +34,18 @@ def test_truncated_file_is_reported(tmp_path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(UsageError, match=r"cut\.heic"):
         scan_files(tmp_path, [path.name])
+
+
+def test_missing_extra_is_named_only_for_heic_files(tmp_path, monkeypatch):
+    save_heic(create_photo(0), tmp_path / "phone.jpg")
+    (tmp_path / "page.heic").write_text("<html>404</html>")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "pillow_heif", None)
+        with pytest.raises(UsageError, match=r"phone\.jpg: HEIC needs the `heic` extra .* pip install '\.\[heic\]'"):
+            scan_files(tmp_path, ["phone.jpg"])
+        with pytest.raises(UsageError, match=r"page\.heic: corrupt"):
+            read_image(tmp_path / "page.heic")
+    assert scan_files(tmp_path, ["phone.jpg"])[0].width == 48
 
 
 def test_display_p3_without_icc_profile_is_converted(tmp_path):
