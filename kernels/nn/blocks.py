@@ -9,18 +9,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .norms import FusableNorm, GroupNorm, InstanceNorm2d
-from .subclassing import Replacement, SwappedModule, has_hooks, selects_triton
+from .subclassing import Replacement, SwappedModule, is_intercepted, is_plain_layer, selects_triton
 
 ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.SiLU)
 
 
+def _is_plain_norm(norm: Any) -> bool:
+    """Return whether calling `norm` runs only a `forward` that its `apply_fused` reproduces."""
+    if not isinstance(norm, SwappedModule):
+        return is_plain_layer(norm, GroupNorm, InstanceNorm2d)  # a subclass may have its own forward
+    cls: Any = type(norm)
+    return cls.forward is cls.swapped_method and norm.has_original_methods() and not is_intercepted(norm)
+
+
 def get_activation_options(norm: nn.Module, activation: Any) -> dict[str, Any] | None:
     """Return the arguments with which `norm.apply_fused` also applies `activation`, or None if it cannot."""
-    if type(activation) not in ACTIVATIONS or not isinstance(norm, FusableNorm) or not norm.accepts_activation():
+    if not isinstance(norm, FusableNorm) or not norm.accepts_activation():
         return None
-    if not isinstance(norm, SwappedModule) and type(norm) not in (GroupNorm, InstanceNorm2d):
-        return None  # a subclass may have its own forward
-    if has_hooks(norm, activation) or "forward" in norm.__dict__ or "forward" in activation.__dict__:
+    if not _is_plain_norm(norm) or not is_plain_layer(activation, *ACTIVATIONS):
         return None
     if type(activation) is nn.SiLU:
         return {"silu": True}
@@ -43,6 +49,9 @@ def _normalize_and_activate(norm: Any, activation: nn.Module, x: Tensor, **modul
 class FusedSequential(Replacement):
     """Replaces `nn.Sequential`."""
 
+    bypassed_methods = ("__iter__",)
+    library_classes = ("torch.nn.modules.container.Sequential",)
+
     def forward(self, input: Any) -> Any:
         layers: list[Any] = list(self._modules.values())
         index = 0
@@ -61,10 +70,15 @@ class FusedSequential(Replacement):
 class FusedResnetBlock(Replacement):
     """Replaces diffusers' `ResnetBlock2D`, whose norms and time embedding share one activation module."""
 
+    library_classes = ("diffusers.models.resnet.ResnetBlock2D",)
+
     def supports_call(self: Any, input_tensor: Tensor, temb: Tensor | None, *args: Any, **kwargs: Any) -> bool:
-        lacks_embedding = temb is None and self.time_embedding_norm == "scale_shift"
-        resamples = self.upsample is not None or self.downsample is not None
-        return not (args or kwargs or lacks_embedding or resamples) and isinstance(self.norm2, GroupNorm)
+        if args or kwargs or self.upsample is not None or self.downsample is not None:
+            return False
+        if self.time_emb_proj is None:
+            return self.time_embedding_norm != "scale_shift"
+        is_per_sample = temb is not None and temb.ndim == 2 and temb.shape[0] in (1, input_tensor.shape[0])
+        return is_per_sample and input_tensor.ndim == 4 and isinstance(self.norm2, GroupNorm)
 
     def forward(self: Any, input_tensor: Tensor, temb: Any, *args: Any, **kwargs: Any) -> Tensor:
         x = input_tensor

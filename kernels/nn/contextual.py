@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..contextual import contextual_loss
+from . import known_forwards
 from .subclassing import Replacement
 
 
@@ -14,6 +15,8 @@ class ContextualLoss(Replacement):
     Given CoCosNet's options as `opt`, it replaces that project's `ContextualLoss_forward`: it returns one loss per
     image, and a call may pass the bandwidth as `h`.
     """
+
+    known_forwards = known_forwards.compute_cocosnet_loss, known_forwards.compute_cocosnet_v2_loss
 
     def __init__(
         self,
@@ -32,8 +35,11 @@ class ContextualLoss(Replacement):
         self.variant, self.bandwidth, self.backend = variant, bandwidth, backend
         self.reduction = reduction or ("mean" if opt is None else "none")
 
+    def supports_layers(self: Any) -> bool:
+        return bool(self.opt.PONO)
+
     def supports_call(self, x: Tensor, y: Tensor, h: float | None = None, feature_centering: bool = True) -> bool:
-        return feature_centering and x.ndim == y.ndim == 4
+        return feature_centering and x.ndim == y.ndim == 4 and x.shape == y.shape and not isinstance(h, Tensor)
 
     def forward(self, x: Tensor, y: Tensor, h: float | None = None, feature_centering: bool = True) -> Tensor:
         if not feature_centering:

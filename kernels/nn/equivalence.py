@@ -1,4 +1,8 @@
-"""Verifies that a module and its candidate replacement compute the same function."""
+"""Verifies that a module whose code is known has the interface and the state that its replacement assumes.
+
+The comparison on random inputs cannot prove that unknown code is equivalent. It detects a library release that changed
+a known method, and edited buffers such as an attention mask.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -22,7 +26,8 @@ def change_class(module: nn.Module, replacement: type[Replacement], settings: di
 def check_interface(module: nn.Module, match: Match) -> None:
     """Raise `NotSwappableError` if the replacement would change how `module` is called, or what else it runs."""
     method = match.target_class.replaced_method
-    if method in vars(module) or getattr(module, "_compiled_call_impl", None):
+    is_patched = any(name in vars(module) for name in (method, *match.target_class.bypassed_methods))
+    if is_patched or getattr(module, "_compiled_call_impl", None):
         raise NotSwappableError("its forward has been replaced or compiled; swap before that")
     if is_parametrized(module):
         raise NotSwappableError("it has a parametrization, whose removal depends on its class")
@@ -36,27 +41,30 @@ def check_interface(module: nn.Module, match: Match) -> None:
         raise NotSwappableError("one of its layers has a hook, such as a spectral norm, that would no longer run")
 
 
-def find_equivalent_settings(module: nn.Module, match: Match, backend: str) -> dict[str, Any]:
-    """Return the first of `match.settings` that reproduces `module`, with `backend`, or raise `NotSwappableError`."""
-    check_interface(module, match)
-    for settings in (settings | {"backend": backend} for settings in match.settings):
-        # The original code still runs in exports, so it must find its own attributes unchanged.
-        if conflicts := [name for name, value in settings.items() if getattr(module, name, value) != value]:
-            reason = f"its attribute {conflicts[0]!r} differs from the replacement's"
-            continue
-        for dtype in match.dtypes:
-            try:
-                original = _copy_for_comparison(module, match, dtype)
-                candidate = copy.deepcopy(original)
-                change_class(candidate, match.target_class, settings | {"backend": "torch"})
-                if all(_are_equivalent(original, candidate, match, shapes, dtype) for shapes in match.input_shapes):
-                    return settings
-            except Exception as error:  # third-party code may reject these inputs with any exception
-                reason = f"it could not be compared ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-            else:
-                reason = "its outputs, gradients or buffers differ from the replacement's"
-                break
-    raise NotSwappableError(reason)
+def check_equivalence(module: nn.Module, match: Match, backend: str) -> None:
+    """Raise `NotSwappableError` unless the replacement supports the layers of `module` and reproduces its results."""
+    # The original code still runs in exports, so it must find its own attributes unchanged.
+    for name, value in (match.settings | {"backend": backend}).items():
+        if getattr(module, name, value) != value:
+            raise NotSwappableError(f"its attribute {name!r} differs from the replacement's")
+    settings = match.settings | {"backend": "torch"}
+    alias: Any = copy.copy(module)  # shares the layers of `module`, with their hooks
+    change_class(alias, match.target_class, settings)
+    if not alias.supports_layers():
+        raise NotSwappableError(f"its layers or options are not those that {match.target_class.__name__} reproduces")
+    for dtype in match.dtypes:
+        original = _copy_for_comparison(module, match, dtype)
+        candidate = copy.deepcopy(original)
+        change_class(candidate, match.target_class, settings)
+        try:
+            if all(_are_equivalent(original, candidate, match, shapes, dtype) for shapes in match.input_shapes):
+                return
+        except RuntimeError:
+            if dtype == match.dtypes[-1]:
+                raise
+        else:
+            break
+    raise NotSwappableError("its outputs, gradients or buffers differ from the replacement's")
 
 
 def _copy_for_comparison(module: nn.Module, match: Match, dtype: torch.dtype) -> nn.Module:

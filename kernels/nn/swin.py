@@ -6,14 +6,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..attention import window_attention
 from ..attention.fallback import TokenPermutation
 from ..attention.functional import BIASED_OPERATOR
-from .subclassing import Replacement, has_hooks, selects_triton
+from .subclassing import Replacement, is_intercepted, is_plain_layer, selects_triton
 
 MAX_LOG_SCALE = math.log(100)  # Swin V2's bound on the factor of its cosines
+TIMM_ATTENTION_CLASSES = (
+    "timm.models.swin_transformer.WindowAttention",
+    "timm.models.swin_transformer_v2.WindowAttention",
+)
 
 
 def _should_fuse(backend: str, x: Tensor) -> bool:
@@ -38,6 +42,11 @@ def _attend(module: Any, qkv: Tensor, bias: Tensor, shift: Sequence[int], backen
 class TorchvisionSwinAttention(Replacement):
     """Replaces `ShiftedWindowAttention` and `ShiftedWindowAttentionV2`, which pad the grid before they shift it."""
 
+    library_classes = (
+        "torchvision.models.swin_transformer.ShiftedWindowAttention",
+        "torchvision.models.swin_transformer.ShiftedWindowAttentionV2",
+    )
+
     def supports_call(self: Any, x: Tensor) -> bool:
         return _should_fuse(self.backend, x) and not (self.training and (self.attention_dropout or self.dropout))
 
@@ -48,7 +57,7 @@ class TorchvisionSwinAttention(Replacement):
             q_bias, k_bias, v_bias = qkv_bias.chunk(3)
             qkv_bias = torch.cat([q_bias, torch.zeros_like(k_bias), v_bias])
         qkv = F.linear(padded, self.qkv.weight, qkv_bias)
-        out = _attend(self, qkv, self.get_relative_position_bias()[0], shift, self.backend)
+        out = _attend(self, qkv, self.get_relative_position_bias().squeeze(0), shift, self.backend)
         return F.linear(out[:, : x.shape[1], : x.shape[2]], self.proj.weight, self.proj.bias)
 
 
@@ -56,13 +65,29 @@ class TimmSwinAttention(Replacement):
     """Replaces `_attn` of a Swin block, which shifts, pads and partitions the grid around its child `attn`."""
 
     replaced_method = "_attn"
+    bypassed_methods = ("get_attn_mask",)
+    library_classes = (
+        "timm.models.swin_transformer.SwinTransformerBlock",
+        "timm.models.swin_transformer_v2.SwinTransformerV2Block",
+    )
+
+    def supports_layers(self: Any) -> bool:
+        attn = self.attn
+        if type(attn).forward is not self.bypassed_function or is_intercepted(attn):
+            return False
+        return (
+            all(is_plain_layer(layer, nn.Linear) for layer in (attn.qkv, attn.proj))
+            and all(is_plain_layer(layer, nn.Dropout) for layer in (attn.attn_drop, attn.proj_drop))
+            and is_plain_layer(attn.softmax, nn.Softmax)
+            and (hasattr(attn, "logit_scale") or attn.scale == (attn.qkv.out_features // 3 // attn.num_heads) ** -0.5)
+            and (getattr(self, "dynamic_mask", False) or (self.attn_mask is not None) == any(self.shift_size))
+        )
 
     def supports_call(self: Any, x: Tensor) -> bool:
-        if not _should_fuse(self.backend, x):
-            return False
         attn = self.attn
-        has_dropout = any(layer.training and layer.p for layer in (attn.attn_drop, attn.proj_drop))
-        return not (has_dropout or "forward" in attn.__dict__ or has_hooks(attn, *attn.children()))
+        has_dropout = any((attn.training or layer.training) and layer.p for layer in (attn.attn_drop, attn.proj_drop))
+        has_stale_mask = self.attn_mask is not None and tuple(x.shape[1:3]) != tuple(self.input_resolution)
+        return not (has_dropout or has_stale_mask) and _should_fuse(self.backend, x)
 
     def _attn(self: Any, x: Tensor) -> Tensor:
         attn, (height, width), (row_shift, column_shift) = self.attn, x.shape[1:3], self.shift_size
@@ -76,10 +101,11 @@ class TimmSwinAttention(Replacement):
         qkv = attn.qkv(padded)
         if hasattr(attn, "logit_scale"):
             table = 16 * attn.cpb_mlp(attn.relative_coords_table).flatten(0, -2).sigmoid()
+            bias = table.T[:, attn.relative_position_index]
             if attn.q_bias is not None:
                 qkv = qkv + torch.cat([attn.q_bias, attn.k_bias, attn.v_bias]).to(qkv.dtype)
         else:
-            table = attn.relative_position_bias_table
-        out = _attend(attn, qkv, table.T[:, attn.relative_position_index], self.shift_size, self.backend)
+            bias = attn._get_rel_pos_bias().squeeze(0)
+        out = _attend(attn, qkv, bias, self.shift_size, self.backend)
         out = out if permutation is None else permutation.invert(out)
         return attn.proj(out[:, :height, :width])

@@ -62,6 +62,19 @@ def test_cocosnet_spade(similarity):
     assert_same(*pair, *(double(*shape) for shape in [(2, 4, 16, 16), (2, 3, 2, 2), *similarity]))
 
 
+@pytest.mark.parametrize("layer", ["mlp_shared.{}", "mlp_gamma", "mlp_beta"])
+@pytest.mark.parametrize("is_cocosnet", [False, True])
+def test_spade_module_runs_the_spectral_norm_of_its_layers(is_cocosnet, layer):
+    pair = (
+        (fused.SPADE("spadebatch3x3", 4, 3, PONO=True), third_party_modules.CocosnetSpade(4, 3))
+        if is_cocosnet
+        else (fused.SPADE("spadebatch3x3", 4, 3), third_party_modules.NvlabsSpade("batch", 4, 3))
+    )
+    for module in pair:
+        nn.utils.spectral_norm(module.get_submodule(layer.format(int(is_cocosnet))))
+    assert_same(*copy_state(*pair), double(2, 4, 8, 8), double(2, 3, 2, 2, seed=1))
+
+
 def test_contextual_loss_accepts_cocosnet_options():
     original = third_party_modules.ContextualLoss_forward()
     assert_same(fused.ContextualLoss(original.opt), original, double(2, 8, 4, 5), double(2, 8, 4, 5, seed=1))
@@ -143,6 +156,9 @@ def test_swap_sets_the_backend():
 
 def test_swapping_a_stargan_generator():
     original = stargan.Generator(64, 1 / 16)
+    for name, module in list(original.named_modules()):
+        if isinstance(module, stargan.AdaIN):
+            original.set_submodule(name, third_party_modules.StarganAdaIN(64, module.fc.out_features // 2))
     module_under_test = copy.deepcopy(original)
     parameters, state = list(module_under_test.parameters()), torch.get_rng_state()
     report = fused.swap(module_under_test)
@@ -159,7 +175,8 @@ def test_swapping_a_stargan_generator():
     [
         partial(third_party_modules.NvlabsSpade, "syncbatch", labels=3),
         partial(third_party_modules.NvlabsSpade, "instance", labels=3),
-        partial(third_party_modules.CocosnetSpade, labels=3, eps=1e-8),
+        partial(third_party_modules.CocosnetSpade, labels=3),
+        partial(third_party_modules.CocosnetV2Spade, labels=3),
     ],
 )
 def test_swapping_a_spade_generator(make_norm):
@@ -177,55 +194,7 @@ def test_swap_preserves_hooks_and_converts_the_root_module():
     assert fused.swap(module).swapped == {"": "AdaIN"} and not calls
     module(torch.randn(1, 4, 3, 3), torch.randn(1, 6))
     assert isinstance(module, fused.AdaIN) and calls == [1]
-    assert fused.swap(third_party_modules.ContextualLoss_forward()).swapped == {"": "ContextualLoss"}
+    for loss in (third_party_modules.ContextualLoss_forward(), third_party_modules.ContextualLossV2()):
+        assert fused.swap(loss).swapped == {"": "ContextualLoss"}
     with torch.device("meta"):
         assert fused.swap(third_party_modules.NvlabsSpade("batch", 4, 3)).swapped == {"": "SPADE"}
-
-
-class AdaINWithoutTheOne(third_party_modules.AdaIN):
-    def forward(self, x, s):
-        return super().forward(x, s) - self.norm(x)
-
-
-class AdaINThatDetaches(third_party_modules.AdaIN):
-    def forward(self, x, s):
-        return super().forward(x, s.detach())
-
-
-class AdaINWithAnOption(third_party_modules.AdaIN):
-    def forward(self, x, s, strength=1):
-        return super().forward(x, s) * strength
-
-
-class AdaINWithABackend(third_party_modules.AdaIN):
-    backend = "cudnn"
-
-
-class BilinearSpade(third_party_modules.NvlabsSpade):
-    def forward(self, x, segmap):
-        return super().forward(x, F.interpolate(segmap, x.shape[2:], mode="bilinear"))
-
-
-def spectral_spade():
-    module = third_party_modules.NvlabsSpade("batch", 4, 3)
-    nn.utils.spectral_norm(module.mlp_gamma)
-    return module
-
-
-@pytest.mark.parametrize(
-    ("module", "reason"),
-    [
-        (AdaINWithoutTheOne(6, 4), "differ from the replacement"),
-        (AdaINThatDetaches(6, 4), "differ from the replacement"),
-        (AdaINWithAnOption(6, 4), "strength"),
-        (AdaINWithABackend(6, 4), "attribute 'backend'"),
-        (BilinearSpade("batch", 4, 3), "differ from the replacement"),
-        (third_party_modules.CocosnetSpade(4, 3, eps=1e-6), "differ from the replacement"),
-        (spectral_spade(), "hook"),
-        (nn.InstanceNorm2d(4, track_running_stats=True), "running statistics"),
-    ],
-)
-def test_swap_skips_inequivalent_modules(module, reason):
-    kind = type(module)
-    report = fused.swap(nn.ModuleDict({"norm": module}))
-    assert reason in report.left["norm"] and type(module) is kind

@@ -1,5 +1,6 @@
-"""Modules laid out as other projects' are, written from the descriptions of their keys and formulas."""
+"""Modules laid out as other projects' are, with their keys and their sequences of operations."""
 
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -18,19 +19,31 @@ class AdaIN(nn.Module):
         return self.norm(x) * (gamma + 1) + beta
 
 
+class StarganAdaIN(AdaIN):
+    def forward(self, x, s):
+        style = self.fc(s)
+        columns = style.view(style.size(0), style.size(1), 1, 1)
+        scale, shift = torch.chunk(columns, chunks=2, dim=1)
+        return shift + (scale + 1) * self.norm(x)
+
+
 class AdaptiveInstanceNorm2d(nn.Module):
     """MUNIT's layout: the caller assigns `weight` and `bias`, and the buffers are never updated."""
 
     def __init__(self, num_features):
         super().__init__()
-        self.num_features, self.eps, self.weight, self.bias = num_features, 1e-5, None, None
+        self.num_features, self.momentum, self.eps, self.weight, self.bias = num_features, 0.1, 1e-5, None, None
         self.register_buffer("running_mean", torch.zeros(num_features))
         self.register_buffer("running_var", torch.ones(num_features))
 
     def forward(self, x):
-        assert self.weight is not None, "assign weight and bias first"
-        planes = x.reshape(1, -1, x.shape[2], x.shape[3])
-        return F.batch_norm(planes, None, None, self.weight, self.bias, True, eps=self.eps).view(x.shape)
+        assert self.weight is not None and self.bias is not None, "assign weight and bias first"
+        planes = x.contiguous().view(1, x.size(0) * x.size(1), *x.size()[2:])
+        mean, variance = self.running_mean.repeat(x.size(0)), self.running_var.repeat(x.size(0))
+        planes = F.batch_norm(
+            planes, mean, variance, self.weight, self.bias, True, eps=self.eps, momentum=self.momentum
+        )
+        return planes.view(x.size(0), x.size(1), *x.size()[2:])
 
 
 class MunitDecoder(nn.Module):
@@ -65,23 +78,44 @@ class NvlabsSpade(nn.Module):
         return self.param_free_norm(x) * (self.mlp_gamma(hidden) + 1) + self.mlp_beta(hidden)
 
 
-def apply_positional_norm(x, eps):
-    variance, mean = torch.var_mean(x, 1, keepdim=True)
-    return (x - mean) / (variance + eps).sqrt()
+def apply_positional_norm(x, eps=1e-5):
+    centered, variance = x - x.mean(dim=1, keepdim=True), x.var(dim=1, keepdim=True)
+    return centered / variance.add(eps).sqrt()
+
+
+def apply_positional_norm_v2(x, eps=1e-8):
+    return apply_positional_norm(x, eps)
 
 
 class CocosnetSpade(nn.Module):
-    def __init__(self, channels, labels, eps=1e-5):
+    def __init__(self, channels, labels, norm=apply_positional_norm):
         super().__init__()
-        self.param_free_norm = partial(apply_positional_norm, eps=eps)
-        self.pad = nn.ReflectionPad2d(1)
+        self.param_free_norm = norm
+        self.pad, self.pad_type = nn.ReflectionPad2d(1), "reflect"
         self.mlp_shared = nn.Sequential(nn.ReflectionPad2d(1), nn.Conv2d(labels, 128, 3), nn.ReLU())
         self.mlp_gamma, self.mlp_beta = nn.Conv2d(128, channels, 3), nn.Conv2d(128, channels, 3)
 
     def forward(self, x, segmap, similarity_map=None):
-        hidden = self.pad(self.mlp_shared(F.interpolate(segmap, x.shape[2:])))
-        confidence = 1 if similarity_map is None else F.interpolate(similarity_map, x.shape[2:])
-        return self.param_free_norm(x) * (self.mlp_gamma(hidden) * confidence + 1) + self.mlp_beta(hidden) * confidence
+        hidden = self.mlp_shared(F.interpolate(segmap, size=x.size()[2:], mode="nearest"))
+        if self.pad_type != "zero":
+            scale, shift = self.mlp_gamma(self.pad(hidden)), self.mlp_beta(self.pad(hidden))
+        else:
+            scale, shift = self.mlp_gamma(hidden), self.mlp_beta(hidden)
+        if similarity_map is not None:
+            confidence = F.interpolate(similarity_map, scale.shape[2:])
+            scale, shift = confidence * scale, confidence * shift
+        return self.param_free_norm(x) * (scale + 1) + shift
+
+
+class CocosnetV2Spade(CocosnetSpade):
+    def __init__(self, channels, labels):
+        super().__init__(channels, labels, apply_positional_norm_v2)
+
+    def forward(self, x, segmap):
+        hidden = self.mlp_shared(F.interpolate(segmap, x.shape[2:]))
+        scale = self.mlp_gamma(self.pad(hidden)) if self.pad_type != "zero" else self.mlp_gamma(hidden)
+        shift = self.mlp_beta(self.pad(hidden)) if self.pad_type != "zero" else self.mlp_beta(hidden)
+        return self.param_free_norm(x) * (scale + 1) + shift
 
 
 class SpadeBlock(nn.Module):
@@ -119,8 +153,26 @@ class ContextualLoss_forward(nn.Module):
         self.opt = SimpleNamespace(PONO=True)
 
     def forward(self, X_features, Y_features, h=0.1, feature_centering=True):
-        center = Y_features.mean(1, keepdim=True) if feature_centering else 0
-        a, b = (F.normalize(z - center, dim=1).flatten(2) for z in (X_features, Y_features))
-        distance = 1 - a.mT @ b
-        affinity = ((1 - distance / (distance.amin(2, keepdim=True) + 1e-3)) / h).softmax(2)
-        return -affinity.amax(2).mean(1).log()
+        return compute_contextual_loss(self, X_features, Y_features, h, feature_centering, sys.float_info.epsilon)
+
+
+class ContextualLossV2(ContextualLoss_forward):
+    def forward(self, X_features, Y_features, h=0.1, feature_centering=True):
+        return compute_contextual_loss(self, X_features, Y_features, h, feature_centering, eps=1e-10)
+
+
+def compute_contextual_loss(loss, a, b, bandwidth, is_centered, eps):
+    batch_size, channels = a.shape[0], a.shape[1]
+    if is_centered:
+        if loss.opt.PONO:
+            center = b.mean(dim=1).unsqueeze(dim=1)
+            a, b = a - center, b - center
+        else:
+            center = b.view(batch_size, channels, -1).mean(dim=-1).unsqueeze(dim=-1).unsqueeze(dim=-1)
+            a, b = a - center, b - center
+    a = torch.div(a, eps + torch.norm(a, p=2, dim=1, keepdim=True)).view(batch_size, channels, -1)
+    b = torch.div(b, eps + torch.norm(b, p=2, dim=1, keepdim=True)).view(batch_size, channels, -1)
+    distance = 1 - torch.matmul(a.permute(0, 2, 1), b)
+    logits = (1 - distance / (1e-3 + torch.min(distance, dim=-1, keepdim=True)[0])) / bandwidth
+    affinity = torch.exp(logits) / torch.sum(torch.exp(logits), dim=-1, keepdim=True)
+    return -torch.log(torch.mean(torch.max(affinity, dim=-1)[0], dim=1))
