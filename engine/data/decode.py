@@ -14,7 +14,7 @@ from torch import Tensor
 from allaprima.engine.data.images import get_square_box, read_square
 from allaprima.engine.data.index import ImageFile
 from allaprima.engine.data.masks import MaskClass, read_mask
-from allaprima.engine.errors import UsageError
+from allaprima.engine.errors import UsageError, require_extra
 from allaprima.engine.runtime.workers import get_worker_count
 
 
@@ -35,8 +35,8 @@ def select_loader(loader: str, device: torch.device) -> str:
         raise UsageError(f"unknown loader {loader!r}; expected auto, dali or pillow")
     if loader == "auto":
         return "dali" if device.type == "cuda" and is_dali_available() else "pillow"
-    if loader == "dali" and not is_dali_available():
-        raise UsageError("DALI is not installed: pip install nvidia-dali-cuda130, or use --loader pillow")
+    if loader == "dali":
+        require_extra("dali", "--loader dali")
     return loader
 
 

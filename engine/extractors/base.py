@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from allaprima.engine.data.images import ImageSource, get_source_name, read_image
-from allaprima.engine.errors import UsageError
+from allaprima.engine.errors import UsageError, require_extra
 from allaprima.engine.extractors import EXTRACTOR_CLASSES
 from allaprima.engine.pretrained.weights import MissingWeightsError
 
@@ -74,10 +74,9 @@ def load_extractor(name: str, size: int, device: torch.device) -> Extractor:
         raise UsageError(f"unknown extractor {name!r}; choose from {', '.join(EXTRACTOR_CLASSES)}")
     try:
         extractor_class = resolve_name(EXTRACTOR_CLASSES[name])
-    except ImportError as error:
-        raise ExtractorUnavailableError(
-            f"the extractor {name} needs the `extract` extra ({error}); run pip install '.[extract]' in the checkout"
-        ) from error
+    except ImportError:
+        require_extra("extract", f"the extractor {name}", ExtractorUnavailableError)
+        raise
     try:
         with torch.random.fork_rng(devices=[]):  # constructing a network draws its initial weights
             return extractor_class(size, device)

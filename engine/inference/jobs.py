@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from allaprima.engine.data.files import is_video, raise_if_errors
 from allaprima.engine.data.index import compute_file_digest
-from allaprima.engine.errors import UsageError
+from allaprima.engine.errors import UsageError, require_extra
 from allaprima.engine.inference import outputs
 from allaprima.engine.inference.animation import check_animation, translate_animation, write_animation
 from allaprima.engine.inference.files import translate_files
@@ -50,7 +50,7 @@ class TranslationJob:
         self.style_options: dict[str, Any] = {"domain": self.domain, "count": self.count, "seed": self.seed}
         self.errors: list[str] = []
         if self.video_rows or self.suffix == ".mp4":
-            outputs.check_video_support()
+            require_extra("video", "translating a video")
 
     def write_figure(self, between: int, source_paths: Sequence[Path]) -> Path:
         """`source_paths` are the files and directories in which the rows were found, which identify the figure."""

@@ -7,7 +7,6 @@ import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from importlib.util import find_spec
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -87,11 +86,6 @@ def _truncate_stem(stem: str) -> str:
 
 def _casefold(name: str) -> str:
     return normalize_name(name).casefold()
-
-
-def check_video_support() -> None:
-    if not find_spec("av"):
-        raise UsageError("video needs PyAV, which the extra `video` installs: pip install av")
 
 
 def create_provenance(source: ImageInput) -> Provenance:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from allaprima.engine.data.files import find_images, is_video, list_images, match_stems
 from allaprima.engine.data.index import compute_file_digest
-from allaprima.engine.errors import UsageError
-from allaprima.engine.inference.outputs import check_video_support
+from allaprima.engine.errors import UsageError, require_extra
 from allaprima.engine.runtime.workers import open_thread_pool
 from allaprima.engine.storage.provenance import read_tag
 
@@ -42,7 +41,7 @@ def _list_directory(
     files = [directory / name for name in list_images(directory, conditions, include_videos is not None)]
     if videos := [file for file in files if is_video(file)]:
         if include_videos:
-            check_video_support()
+            require_extra("video", "translating a video")
         elif files := [file for file in files if not is_video(file)]:
             _print_note(f"pass --videos to include the videos in {directory}", videos)
         else:

@@ -1,6 +1,7 @@
 import errno
 import gc
 import os
+import sys
 import weakref
 from fractions import Fraction
 from pathlib import Path
@@ -13,7 +14,7 @@ from PIL import Image, ImageFilter, ImageOps
 from allaprima.engine.data.color import BT2020, HLG
 from allaprima.engine.data.video import VideoReader, open_video
 from allaprima.engine.errors import UsageError
-from allaprima.engine.inference import load, outputs
+from allaprima.engine.inference import load
 from allaprima.engine.inference.video import translate_video
 from allaprima.engine.storage.video import VideoWriter
 from tests.engine.runs import EDGES, create_photo, save_image, write_cfft_run, write_stargan_run
@@ -360,6 +361,6 @@ def test_directory_includes_videos_only_on_request(run, capsys, monkeypatch):
     assert {"IMG_1__1.mp4", "IMG_1__2.mp4", "IMG_1__2.png"} < {path.name for path in Path("out/day").iterdir()}
     with pytest.raises(UsageError, match="take images, not videos"):
         translate(run, "--source in --domain cat --out out --videos --grid")
-    monkeypatch.setattr(outputs, "find_spec", lambda _: None)
-    with pytest.raises(UsageError, match="pip install av"):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(UsageError, match="needs the `video` extra"):
         translate(run, "--source in --domain cat --out out --videos")

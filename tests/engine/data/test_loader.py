@@ -226,5 +226,5 @@ def test_invalid_arguments_raise_usage_error(tmp_path, monkeypatch):
         load_batch(data, loader="opencv")
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
     assert select_loader("auto", torch.device("cuda")) == "pillow"
-    with pytest.raises(UsageError, match="DALI is not installed"):
+    with pytest.raises(UsageError, match="needs the `dali` extra"):
         load_batch(data, loader="dali")
