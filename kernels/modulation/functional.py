@@ -79,7 +79,8 @@ def spade_modulation(
     one. At factor 1, the kernel size may be any odd number.
 
     `condition` is `(N, K, h, w)`. The outputs are `(N, C, h * r, w * r)` with `r = min(factor, 5)`: the distinct values
-    of each cell. They follow autocast as convolutions do, and are differentiable to any order.
+    of each cell. They follow autocast as convolutions do, are channels-last if `factor > 1`, and are differentiable to
+    any order.
 
     With `packed`, each pair is `(cat([gamma, beta], 1), None)` for `spade(packed=True)`, which saves a copy of the
     gradients in the backward pass.
@@ -91,6 +92,8 @@ def spade_modulation(
     output_convs = [branch.concat_output_parameters() for branch in branches]
     condition = condition.to(get_autocast_dtype(condition))
     outputs = path.compute_branches(condition, hidden_conv, output_convs, factor, padding_mode == "reflect")
+    if factor > 1 and not torch.compiler.is_exporting():
+        outputs = [y.contiguous(memory_format=torch.channels_last) for y in outputs]
     pairs = zip(outputs, branches, strict=True)
     return [(y, None) if packed or branch.beta_weight is None else y.chunk(2, 1) for y, branch in pairs]
 
