@@ -271,7 +271,7 @@ def test_defaults_come_from_run_settings(tmp_path):
     paths = {"data": "photos", "masks": "masks", "pairs": "pairs", "vgg": "absent.pth"}
     settings = {"model": "cfft"} | {key: str(tmp_path / name) for key, name in paths.items()}
     (run / "settings.toml").write_text(tomlkit.dumps(settings))
-    (run / "run.json").write_text("{}")
+    (run / "run.json").write_text(json.dumps({"format": 1, "settings": {"model": "cfft"}}))
     run_leakage(run)
     run_leakage(run, "--data", tmp_path / "photos")
     assert [(result.data, result.protocol) for result in load_results(run)] == 3 * [

@@ -113,7 +113,7 @@ def test_triton_backend_equals_float64(monkeypatch, route, device):
     """Covers every kind of layer, with one residual block in the encoder and one in the decoder."""
     monkeypatch.setattr(munit_networks, "BLOCK_COUNT", 1)
     torch.manual_seed(0)
-    layers = munit_networks.ContentEncoder(4), munit_networks.Decoder(4), munit_networks.PatchDiscriminator(2)
+    layers = munit_networks.ContentEncoder(4), munit_networks.Decoder(4, 8, 16), munit_networks.PatchDiscriminator(2)
     networks = torch.nn.ModuleList(layers).to(device, memory_format=torch.channels_last)
 
     def compute_output_and_gradients(dtype):
