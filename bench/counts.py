@@ -31,9 +31,27 @@ PAPER_BATCH_SIZES = {"bottleneck": 8, "cfft": 4, "munit": 1}
 @dataclass
 class Counts:
     flops: int = 0  # by the formulas of `FlopCounterMode`, which itself does not support a gradient penalty
-    traffic_bytes: int = 0  # bytes that operators read and write, tree tensor once
+    traffic_bytes: int = 0  # bytes that operators read and write, each tensor once
     peak_bytes: int = 0  # peak allocated bytes, excluding weights and optimizer state
     operator_calls: int = 0
+
+
+def _list_tensors(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _list_new_storages(arguments: Any, result: Any) -> list[torch.UntypedStorage]:
+    input_storages = {x.untyped_storage()._cdata for x in _list_tensors(arguments)}
+    return [x.untyped_storage() for x in _list_tensors(result) if x.untyped_storage()._cdata not in input_storages]
+
+
+def does_work(function: Any, arguments: Any, result: Any) -> bool:
+    return not function.is_view and bool(function._schema.is_mutable or _list_new_storages(arguments, result))
+
+
+def count_flops(function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    formula = flop_registry.get(function.overloadpacket)
+    return formula(*args, **kwargs, out_val=result) if formula else 0
 
 
 class _Counter(TorchDispatchMode):
@@ -43,18 +61,15 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if formula := flop_registry.get(function.overloadpacket):
-            self.counts.flops += formula(*args, **(kwargs or {}), out_val=result)
-        inputs, outputs = ([x for x in tree_leaves(tree) if isinstance(x, Tensor)] for tree in ((args, kwargs), result))
-        input_storages = {x.untyped_storage()._cdata for x in inputs}
-        new_storages = [x.untyped_storage() for x in outputs if x.untyped_storage()._cdata not in input_storages]
-        if function.is_view or not (new_storages or function._schema.is_mutable):
+        self.counts.flops += count_flops(function, args, kwargs or {}, result)
+        if not does_work(function, (args, kwargs), result):
             return result
+        new_storages = _list_new_storages((args, kwargs), result)
         for storage in new_storages:
             self.live_bytes += storage.nbytes()
             weakref.finalize(storage, self._free, storage.nbytes())
         self.counts.peak_bytes = max(self.counts.peak_bytes, self.live_bytes)
-        self.counts.traffic_bytes += sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in inputs + outputs)
+        self.counts.traffic_bytes += sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in _list_tensors((args, kwargs, result)))
         self.counts.operator_calls += 1
         return result
 

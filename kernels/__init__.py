@@ -24,6 +24,7 @@ from allaprima.kernels.modulation import SpadeBranch, spade_modulation
 from allaprima.kernels.norm import adain, group_norm, instance_norm, spade
 from allaprima.kernels.optim import FusedAdam
 from allaprima.kernels.pooling import max_pool2x2
+from allaprima.kernels.precompilation import precompile
 from allaprima.kernels.self_check import self_check
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "max_pool2x2",
     "mean_distance",
     "nn",
+    "precompile",
     "reflect_conv2d",
     "residual_instance_norm",
     "residual_mlp",

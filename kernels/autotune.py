@@ -1,10 +1,9 @@
 """Selects the fastest of an operator's launch configurations on the device, and caches the selection on disk."""
 
-import hashlib
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from platformdirs import user_cache_path
 from torch import Tensor
 
 from .capture import lock_graph_capture
-from .selection_cache import load_or_measure
+from .selection_cache import hash_sources, load_or_measure
 
 CALLS_PER_REPLAY = 4
 REPLAY_COUNT = 3
@@ -27,21 +26,29 @@ type Outputs = Tensor | Sequence[Tensor | None]
 # If this holds a list, `launch_kernel` appends each compiled kernel that it launches.
 launched_kernels: ContextVar[list[Any] | None] = ContextVar("launched_kernels", default=None)
 _forced_index: ContextVar[int | None] = ContextVar("forced_index", default=None)
+_is_dry_run = ContextVar("is_dry_run", default=False)
 _selections: dict[Hashable, int] = {}
 
 
 @contextmanager
-def force_candidate(index: int) -> Iterator[None]:
-    """Make `select_config` return the candidate at `index`, or the last one, for problems of any size.
-
-    Backward passes run on the calling thread, so that this applies to them too.
-    """
-    token = _forced_index.set(index)
+def set_context_variable[T](variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Set `variable` in the block. Backward passes run on the calling thread, so that they read the value too."""
+    token = variable.set(value)
     try:
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        _forced_index.reset(token)
+        variable.reset(token)
+
+
+def force_candidate(index: int) -> AbstractContextManager[None]:
+    """Make `select_config` return the candidate at `index`, or the last one, for problems of any size."""
+    return set_context_variable(_forced_index, index)
+
+
+def run_unmeasured_candidates() -> AbstractContextManager[None]:
+    """Make `select_config` run each candidate of a new problem once, instead of timing it, and store no selection."""
+    return set_context_variable(_is_dry_run, True)
 
 
 def select_config[Config](
@@ -68,7 +75,8 @@ def select_config[Config](
     if problem not in _selections:
         if os.environ.get("ALLAPRIMA_AUTOTUNE") == "0" or torch.cuda.is_current_stream_capturing():
             return candidates[0]
-        description, measure = repr((name, key, tuple(candidates))), partial(time_candidates, candidates, run)
+        description = repr((name, key, tuple(candidates)))
+        measure = partial(_run_candidates if _is_dry_run.get() else time_candidates, candidates, run)
         try:
             with torch.cuda.device(device):
                 durations = load_or_measure(get_cache_directory(device), description, len(candidates), measure)
@@ -83,13 +91,13 @@ def select_config[Config](
 @cache
 def get_cache_directory(device: torch.device) -> Path:
     """Return the directory of selections for this model of GPU and these versions of the libraries and this package."""
-    import triton
-
-    digest = hashlib.sha256(repr((torch.__version__, triton.__version__, torch.backends.cudnn.version())).encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
     device_name = torch.cuda.get_device_name(device).replace("/", "-")
-    return user_cache_path("allaprima") / "autotune" / f"{device_name} {digest.hexdigest()[:12]}"
+    return user_cache_path("allaprima") / "autotune" / f"{device_name} {torch.backends.cudnn.version()} {hash_sources()}"
+
+
+def _run_candidates[Config](candidates: Sequence[Config], run: Callable[[Config], Outputs]) -> None:
+    for candidate in candidates[1:]:
+        run(candidate)
 
 
 def time_candidates[Config](candidates: Sequence[Config], run: Callable[[Config], Outputs]) -> list[float] | None:
@@ -111,15 +119,13 @@ def _is_valid_candidate(call: Callable[[], Outputs], expected: Outputs) -> bool:
     from triton.errors import TritonError
 
     kernels: list[Any] = []
-    token = launched_kernels.set(kernels)
     try:
-        actual = call()
+        with set_context_variable(launched_kernels, kernels):
+            actual = call()
     except torch.OutOfMemoryError:
         raise
     except (TritonError, RuntimeError):  # too little shared memory, or a failed compiler pass
         return False
-    finally:
-        launched_kernels.reset(token)
     return not any(kernel.n_spills for kernel in kernels) and outputs_agree(actual, expected)
 
 

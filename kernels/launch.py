@@ -1,6 +1,8 @@
 """Shared by all launches: output allocation, grid arithmetic (Triton's costs microseconds) and the launch itself."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,6 +11,10 @@ from torch import Tensor
 from . import autotune
 
 MIN_TUNED_NUMEL = 2**19  # smaller problems take about as long as a launch, whatever the configuration
+
+type LaunchHandler = Callable[[Any, tuple[int, ...], tuple[Any, ...], dict[str, Any]], None]
+
+_launch_handler: ContextVar[LaunchHandler | None] = ContextVar("launch_handler", default=None)
 
 
 def cdiv(a: int, b: int) -> int:
@@ -19,13 +25,21 @@ def next_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
+def intercept_launches(handler: LaunchHandler) -> AbstractContextManager[None]:
+    """Call `handler(kernel, grid, args, config)` instead of launching any kernel."""
+    return autotune.set_context_variable(_launch_handler, handler)
+
+
 def launch_kernel(kernel: Any, grid: tuple[int, ...], /, *args: Any, **config: Any) -> None:
     """Launch `kernel[grid](*args, **config)` on the device of the tensor `args[0]`, which need not be the current one.
 
     The kernels' speed and error bounds assume fused multiply-adds, which Triton 3.10 disables by default.
     """
+    config["enable_fp_fusion"] = True
+    if (handler := _launch_handler.get()) is not None:
+        return handler(kernel, grid, args, config)
     with torch.cuda.device_of(args[0]):
-        compiled_kernel = kernel[grid](*args, enable_fp_fusion=True, **config)
+        compiled_kernel = kernel[grid](*args, **config)
     if (launched := autotune.launched_kernels.get()) is not None:
         launched.append(compiled_kernel)
 

@@ -2,13 +2,36 @@
 
 import hashlib
 import json
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
+import torch
 from filelock import FileLock
 
 LOCK_TIMEOUT = 120  # seconds; a suspended process can hold a lock indefinitely
+
+
+@cache
+def hash_sources() -> str:
+    """Return a digest of this package's code and of the libraries' versions, which identifies cached results."""
+    import triton
+
+    digest = hashlib.sha256(repr((torch.__version__, triton.__version__)).encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+@contextmanager
+def lock_if_possible(path: Path, timeout: float) -> Iterator[None]:
+    """Hold the lock file `path`, unless it cannot be created or another process holds it for `timeout` seconds."""
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # the latter on a file system without locks
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path, timeout))
+        yield
 
 
 def load_or_measure(
@@ -16,11 +39,8 @@ def load_or_measure(
 ) -> list[float] | None:
     """Return the stored durations of `problem`. Without a valid entry, call `measure` and store a result but None."""
     path = directory / f"{hashlib.sha256(problem.encode()).hexdigest()[:32]}.json"
-    with ExitStack() as stack:
-        # Under the lock one process times the candidates, and the other ranks read its result.
-        with suppress(OSError, NotImplementedError):  # the latter on a file system without locks
-            directory.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock"), LOCK_TIMEOUT))
+    # Under the lock one process times the candidates, and the other ranks read its result.
+    with lock_if_possible(path.with_suffix(".lock"), LOCK_TIMEOUT):
         durations = _read_durations(path, problem, candidate_count)
         if durations is None and (durations := measure()) is not None:
             with suppress(OSError):

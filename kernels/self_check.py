@@ -1,8 +1,10 @@
 """Compares each operator's Triton kernels with its PyTorch path in float64, on a given device."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import Any, Literal
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from .autotune import force_candidate
 from .dispatch import BackendUnavailableError, disabled_kernels, get_compute_capability, which_backend
+from .precompilation import precompile
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,13 @@ def _check_operator(operator: str, device: torch.device, dtypes: Sequence[torch.
     return SelfCheckResult(operator, "passed", f"{call_count} calls match float64")
 
 
+def _run_cases(operators: Sequence[str], device: torch.device, dtypes: Sequence[torch.dtype]) -> None:
+    for case, dtype in product([case for operator in operators for case in CASES[operator]], dtypes):
+        for index in case.candidate_indices:
+            with suppress(Exception), force_candidate(index):  # `_check_operator` reports it
+                case.compute_results("triton", case.make_inputs(device, dtype))
+
+
 def self_check(
     device: torch.device | str,
     *,
@@ -162,5 +172,7 @@ def self_check(
     if dtypes is None:
         has_bfloat16 = device.type == "cuda" and get_compute_capability(device) >= 80
         dtypes = (torch.float32, torch.bfloat16 if has_bfloat16 else torch.float16)
+    names = [name for name in CASES if operators is None or name in operators]
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        return [_check_operator(name, device, dtypes) for name in CASES if operators is None or name in operators]
+        precompile(partial(_run_cases, names, device, dtypes), device)
+        return [_check_operator(name, device, dtypes) for name in names]

@@ -231,6 +231,7 @@ class Translator(ABC):
         with torch.inference_mode(False), torch.no_grad(), self.runtime.autocast():
             if (self.runtime.compiles or self.device.type == "cuda") and shape[0] == self.batch:
                 if function.__name__ not in self._compiled:
+                    kernels.precompile(partial(function, *arguments), self.device)
                     compiled = function
                     if self.runtime.compiles:
                         from torch._inductor import config

@@ -1,12 +1,13 @@
 """One training step of any recipe: gradient accumulation, all-reduce, loss scaling, Adam and the EMA."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from allaprima.engine.data import Batch
 from allaprima.engine.registry import get_model_spec
@@ -28,6 +29,7 @@ from allaprima.engine.training.optimizers import (
     step_optimizer,
 )
 from allaprima.engine.training.recipe import LossTerms, StepCache, Update
+from allaprima.kernels import precompile
 
 EMA_DECAY = 0.999
 
@@ -54,6 +56,7 @@ class Trainer:
         self.scalers = {each.name: torch.GradScaler(runtime.device.type, enabled=is_fp16) for each in recipe.updates}
         self.skipped_count = torch.zeros((), dtype=torch.int64, device=runtime.device)
         self.graphs = CudaGraphRunner(runtime.device, settings.cuda_graphs)
+        self.is_precompiled = False
 
     def sample_noise(self, step: int) -> Batch:
         """Return this rank's shard of the recipe's random tensors, which depend only on the seed and `step`."""
@@ -71,12 +74,10 @@ class Trainer:
         for name, config in self.recipe.optimizers.items():
             set_learning_rate(self.optimizers[name], config.lr * self.recipe.get_learning_rate_scale(step))
         batch = self.graphs.set_inputs(batch, self.recipe.update_schedules(step))
-        batch_size = len(next(iter(batch.values())))
-        size = self.settings.micro_batch or batch_size
-        micro_batches = [
-            ({key: value[start : start + size] for key, value in batch.items()}, StepCache(size >= batch_size))
-            for start in range(0, batch_size, size)
-        ]
+        if not self.is_precompiled:
+            precompile(partial(self._run_passes, batch), self.runtime.device, self._show_compilation_progress)
+            self.is_precompiled = True
+        micro_batches, batch_size = self._split_batch(batch)
         terms: LossTerms = {}
         for update in self.recipe.updates:
             compute_gradients = partial(self._compute_gradients, update, micro_batches, batch_size)
@@ -120,6 +121,29 @@ class Trainer:
         if self.context.world_size == 1:
             return GradientAccumulator(parameters)
         return DistributedGradientAccumulator(parameters, self.context)
+
+    def _split_batch(self, batch: Batch) -> tuple[list[tuple[Batch, StepCache]], int]:
+        """Return the micro-batches, each with an empty cache, and the number of samples."""
+        batch_size = len(next(iter(batch.values())))
+        size = self.settings.micro_batch or batch_size
+        return [
+            ({key: value[start : start + size] for key, value in batch.items()}, StepCache(size >= batch_size))
+            for start in range(0, batch_size, size)
+        ], batch_size
+
+    def _run_passes(self, batch: Batch) -> None:
+        """Run the forward and backward passes of a step, and undo their changes to buffers such as spectral norms'."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.networks.buffers()]
+        micro_batches, batch_size = self._split_batch(batch)
+        try:
+            for update in self.recipe.updates:
+                self._compute_gradients(update, micro_batches, batch_size)
+        finally:
+            for buffer, original in buffers:
+                buffer.copy_(original)
+
+    def _show_compilation_progress(self, compilations: Iterable[int], total: int) -> Iterable[int]:
+        return tqdm(compilations, "compiling kernels", total, leave=False, unit="kernel")
 
     def _compute_gradients(
         self, update: Update, micro_batches: list[tuple[Batch, StepCache]], batch_size: int

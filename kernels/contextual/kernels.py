@@ -139,7 +139,7 @@ def reduce_block(
     if not by_column:
         return None
     images, height, width = cosines.shape
-    max_affinity, argmax_row = cosines.new_empty(images, width), stats.argmax_column.new_empty(images, width)
+    max_affinity, argmax_row = cosines.new_empty(images, width), stats.argmax_column.new_zeros(images, width)
     args = cosines, stats.row_max, stats.inverse_temperature, stats.sum_exp, max_affinity, argmax_row, height, width
     launch_kernel(contextual_columns, (images * cdiv(width, 32),), *args, BLOCK_M=64, BLOCK_N=32, num_warps=8)
     return max_affinity, argmax_row

@@ -55,7 +55,7 @@ def _allocate_outputs(
     max_affinity = u.new_zeros(n, v.shape[1] if by_column else height)
     argmax_row = u.new_zeros(n, v.shape[1] if by_column else 0, dtype=torch.int64)
     row_max, inverse_temperature, sum_exp, moment = (u.new_zeros(n, height) for _ in range(4))
-    argmax_column = u.new_empty(n, height, dtype=torch.int64)
+    argmax_column = u.new_zeros(n, height, dtype=torch.int64)  # indices must be in range without a launch too
     value_sum = u.new_empty(n, height, channels if keep else 0)
     return [max_affinity, argmax_row, row_max, argmax_column, inverse_temperature, sum_exp, moment, value_sum]
 

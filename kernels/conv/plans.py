@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..dispatch import get_compute_capability, is_interpreter_enabled
+from .. import dispatch
 from ..launch import next_power_of_2
 
 MIN_MACS = 2**28  # below this, compilation takes longer than the kernel saves in a typical run
@@ -49,5 +49,5 @@ def add_library_plan(plans: list[Plan], x: Tensor) -> list[Plan | None]:
 
     Triton uses tensor cores only for 16-bit inputs from sm_80 on. The interpreter runs every plan in any dtype.
     """
-    has_tensor_cores = x.itemsize == 2 and get_compute_capability(x.device) >= 80
-    return [None, *plans] if has_tensor_cores or is_interpreter_enabled() else [None]
+    has_tensor_cores = x.itemsize == 2 and dispatch.get_compute_capability(x.device) >= 80
+    return [None, *plans] if has_tensor_cores or dispatch.is_interpreter_enabled() else [None]

@@ -9,7 +9,6 @@ import runpy
 import subprocess
 import sys
 import tempfile
-from types import SimpleNamespace
 
 import torch
 import triton
@@ -28,15 +27,13 @@ def read_resource_usage(kernel):
 
 def main(path, name, *architectures):
     from allaprima.kernels import dispatch
+    from allaprima.kernels.specialization import activate_offline_driver
 
     actual = {}
     launch = JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **kwargs):
         kernel = launch(self, *args, grid=grid, warmup=True, **kwargs)
-        for x in args:
-            if isinstance(x, torch.Tensor) and x.dtype == torch.int64:
-                x.zero_()  # indices that the kernel would have written must be in range for the code that follows
         if kernel.hash not in actual:
             dtype = next(str(x.dtype) for x in args if isinstance(x, torch.Tensor))
             settings = {key: str(value) for key, value in kwargs.items()}
@@ -47,13 +44,8 @@ def main(path, name, *architectures):
     JITFunction.run = compile_only
     launches = runpy.run_path(path)[name]
     dispatch.get_triton_unsupported_reason = lambda *call: ""  # lets CPU tensors through
-    driver = SimpleNamespace(
-        get_current_device=lambda: architecture,  # Triton keeps a cache for each device
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-    )
-    triton.runtime.driver.set_active(driver)
     for architecture in map(int, architectures):
+        activate_offline_driver(GPUTarget("cuda", architecture, 32))
         dispatch.get_compute_capability = lambda device, architecture=architecture: architecture
         launches()
     print(json.dumps(list(actual.values())))

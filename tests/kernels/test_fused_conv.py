@@ -295,7 +295,7 @@ def test_kernels_compile_without_spills():
 
 def launch_library_route():
     with pytest.MonkeyPatch.context() as patch, autotune.force_candidate(1):
-        patch.setattr(plans, "get_compute_capability", lambda _: 70)
+        patch.setattr(dispatch, "get_compute_capability", lambda _: 70)
         launch_model_layers(torch.float16)
 
 

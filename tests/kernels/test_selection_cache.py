@@ -123,7 +123,8 @@ def test_lock_that_is_never_released_times_out(select, cache_directory, monkeypa
 
 def test_cache_directory_depends_on_launch_code_and_needs_no_distribution_metadata(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "kernels/conv", tmp_path / "conv")
-    monkeypatch.setattr(autotune, "__file__", str(tmp_path / "autotune.py"))
+    monkeypatch.setattr(selection_cache, "__file__", str(tmp_path / "selection_cache.py"))
+    monkeypatch.setattr(autotune, "hash_sources", selection_cache.hash_sources.__wrapped__)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU")
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 0)
     monkeypatch.setattr("importlib.metadata.distribution", MagicMock(side_effect=ModuleNotFoundError))
