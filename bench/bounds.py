@@ -14,7 +14,6 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 from unittest import mock
 
-import torch
 from tabulate import tabulate
 from torch import Tensor
 from torch._library.custom_ops import OPDEFS
@@ -121,10 +120,8 @@ class Recorder(TorchDispatchMode):
 
 
 def _classify_convolution(name: str, args: Sequence[Any]) -> str:
-    filters = [x for x in tree_leaves(args) if isinstance(x, Tensor) and x.ndim == 4 and x.dtype == torch.float32]
-    if "conv" not in name or not filters:
-        return ""
-    return ", up to 64 channels" if min(filters[0].shape[:2]) <= 64 else ", wide"
+    filter_ = args[2] if name in ("allaprima.conv_stage", "allaprima.conv_weight_gradient") else None
+    return "" if filter_ is None else ", up to 64 channels" if min(filter_.shape[:2]) <= 64 else ", wide"
 
 
 def record_calls(function: Callable[[], object], architecture: int) -> list[Call]:
@@ -162,7 +159,9 @@ def bound_launch(launch: Launch, architecture: int) -> float:
     device = DEVICES[architecture]
     instruction_count, flops = 0.0, launch.flops
     if launch.specialization:
-        instruction_count, flops = count_instructions(launch.specialization.compile(), launch.grid, dict(launch.scalars))
+        instruction_count, flops = count_instructions(
+            launch.specialization.compile(), launch.grid, dict(launch.scalars)
+        )
     return max(launch.byte_count / device.bandwidth, flops / device.flop_rate, instruction_count / device.issue_rate)
 
 
@@ -221,7 +220,9 @@ def main() -> None:
             totals, rows = bound_step(model, architecture, options.size)
             print(json.dumps(totals), flush=True)
             if options.operators:
-                print(tabulate(rows[: options.operators], ["operator", "calls", "floor ms", "bound ms"], floatfmt=".2f"))
+                print(
+                    tabulate(rows[: options.operators], ["operator", "calls", "floor ms", "bound ms"], floatfmt=".2f")
+                )
 
 
 if __name__ == "__main__":

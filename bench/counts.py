@@ -69,7 +69,9 @@ class _Counter(TorchDispatchMode):
             self.live_bytes += storage.nbytes()
             weakref.finalize(storage, self._free, storage.nbytes())
         self.counts.peak_bytes = max(self.counts.peak_bytes, self.live_bytes)
-        self.counts.traffic_bytes += sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in _list_tensors((args, kwargs, result)))
+        self.counts.traffic_bytes += sum(
+            min(x.nbytes, x.untyped_storage().nbytes()) for x in _list_tensors((args, kwargs, result))
+        )
         self.counts.operator_calls += 1
         return result
 

@@ -51,7 +51,9 @@ def read_machine_code(cubin: bytes) -> MachineCode:
         file.flush()
         tools = triton.knobs.nvidia
         usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
-        listing = subprocess.check_output([tools.nvdisasm.path, "-c", "-g", file.name], text=True)
+        listing = subprocess.check_output(
+            [tools.nvdisasm.path, "-c", "-g", file.name], text=True, stderr=subprocess.DEVNULL
+        )
     instructions: list[str] = []
     labels, spans, source = {}, {}, ("", 0)
     for line in listing.splitlines():

@@ -37,7 +37,7 @@ def iterate_variants(dtype: str, architecture: int) -> Iterator[Variant]:
     """Yield every kernel for one dtype, in increasing `width` within each family."""
     data, floats = f"*{DTYPES[dtype]}:16", "*fp32:16"
     # Each kernel takes those of these arguments that it has.
-    norm: dict[str, Any] = {"Out": floats, "Partials": floats, "Stats": floats, "C": "i32:8"}
+    norm: dict[str, Any] = {"Out": floats, "Partials": floats, "Stats": floats, "Counts": None, "C": "i32:8"}
     for name in ("x", "y", "gamma", "beta"):
         norm |= {name.title(): data, f"{name}_n": "i64:8", f"{name}_c": 1, f"{name}_p": "i32:8"}
     norm |= dict.fromkeys(("P", "W", "split_size", "partial_count", "per_sample"), "i32") | dict.fromkeys(

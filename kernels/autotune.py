@@ -92,7 +92,9 @@ def select_config[Config](
 def get_cache_directory(device: torch.device) -> Path:
     """Return the directory of selections for this model of GPU and these versions of the libraries and this package."""
     device_name = torch.cuda.get_device_name(device).replace("/", "-")
-    return user_cache_path("allaprima") / "autotune" / f"{device_name} {torch.backends.cudnn.version()} {hash_sources()}"
+    return (
+        user_cache_path("allaprima") / "autotune" / f"{device_name} {torch.backends.cudnn.version()} {hash_sources()}"
+    )
 
 
 def _run_candidates[Config](candidates: Sequence[Config], run: Callable[[Config], Outputs]) -> None:

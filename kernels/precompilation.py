@@ -92,5 +92,6 @@ def _run_compiler_process(specializations: list[Specialization], target: Any) ->
             with suppress(BrokenPipeError), process.stdin:
                 pickle.dump((specializations, target), process.stdin)
             yield from map(int, process.stdout)
-        finally:
+        except BaseException:
             process.terminate()
+            raise

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..library import differentiate_reference
 from . import ops, reference
+from .ops import run_stage
 from .specs import (
     IDENTITY,
     Activation,
@@ -17,94 +18,75 @@ from .specs import (
     ConvOptions,
     Epilogue,
     Geometry,
+    NormGradient,
+    Stage,
+    WeightGradient,
     get_geometry,
     get_output_size,
-    split_activation,
 )
 
-PLAIN = Epilogue()
-BOX_ADJOINT, AVERAGE_POOL = Geometry(2, 1, 0), Geometry(2, 2, 0)
+BOX, BOX_ADJOINT, AVERAGE_POOL = Geometry(2, padding=1), Geometry(2), Geometry(2, stride=2)
 
 
 def to_channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def run_stage(
-    x: Tensor,
-    weight: Tensor | None,
-    geometry: Geometry,
-    size: list[int],
-    activation: Activation = IDENTITY,
-    epilogue: Epilogue = PLAIN,
-    reduction: str = "",
-    eps: float = 0.0,
-    pool: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    fields = [int(field) for field in geometry]
-    return ops.conv_stage(x, weight, fields, size, *activation[:7], *epilogue[:6], reduction, eps, pool)
-
-
 def compute_statistics(x: Tensor, eps: float) -> Tensor:
-    return run_stage(x.detach(), None, Geometry(), list(x.shape[2:]), reduction="statistics_only", eps=eps)[1]
+    return run_stage(Stage(x.detach(), list(x.shape[2:]), reduction="statistics_only", eps=eps))[1]
+
+
+def prepare_filter(weight: Tensor, options: ConvOptions, dtype: torch.dtype) -> Tensor:
+    if options.resample is None and weight.dtype == dtype and weight.is_contiguous(memory_format=torch.channels_last):
+        return weight
+    geometry = get_geometry(weight, options)
+    return ops.fold_filter(weight, geometry.kernel_size, geometry.flipped, dtype)
 
 
 def apply_box(x: Tensor, activation: Activation = IDENTITY, pool: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     """Average every 2×2 window that overlaps the activated `x`. The size grows by one."""
-    return run_stage(x, None, Geometry(2, 1, 1), [x.shape[2] + 1, x.shape[3] + 1], activation, pool=pool)
+    return run_stage(Stage(x, [x.shape[2] + 1, x.shape[3] + 1], None, BOX, activation, pool=pool))
 
 
-def apply_filter(
-    x: Tensor,
-    weight: Tensor | None,
-    options: ConvOptions,
-    size: list[int],
-    activation: Activation,
-    epilogue: Epilogue,
-    reduction: str,
-    *,
-    backward: bool = False,
-    pool: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Apply the layer's linear map, or its adjoint if `backward`, with the separate pass that some geometries need."""
-    geometry = Geometry() if weight is None else get_geometry(weight, options)
-    geometry = geometry._replace(transposed=geometry.transposed != backward)
-    # The backward pass of an upsampling applies the box itself, once for both gradients.
-    needs_box = options.resample is not None and geometry.kernel_size == 3 and not (backward and geometry.flipped)
-    prologue, gated = split_activation(activation, epilogue)
-    if needs_box and not geometry.transposed:
-        x, _, pooled = apply_box(x, prologue, pool=pool)
-        output, reduced, _ = run_stage(x, weight, geometry, size, gated, epilogue, reduction, options.eps)
-        return output, reduced, pooled
-    if geometry.transposed and (needs_box or (geometry.reflect and geometry.stride > 1)):
-        window = BOX_ADJOINT if needs_box else Geometry(1, 1, geometry.padding, True, True)
-        padded_size = [length + (1 if needs_box else 2 * geometry.padding) for length in size]
-        x = run_stage(x, weight, geometry._replace(padding=0, reflect=False), padded_size, prologue)[0]
-        return run_stage(x, None, window, size, gated, epilogue, reduction, options.eps)
-    return run_stage(x, weight, geometry, size, activation, epilogue, reduction, options.eps, pool)
+def run_with_box(stage: Stage) -> tuple[Tensor, Tensor, Tensor]:
+    """Run the stage of a resampling, with a separate pass on its large side if its filter does not include the box."""
+    prologue, remaining = stage.split_activation()
+    if stage.geometry.kernel_size == 4:
+        return run_stage(stage)
+    if stage.geometry.transposed:
+        y = run_stage(Stage(stage.x, [length + 1 for length in stage.size], stage.filter, stage.geometry, prologue))[0]
+        return run_stage(stage._replace(x=y, filter=None, geometry=BOX_ADJOINT, activation=remaining))
+    x, _, pooled = apply_box(stage.x, prologue, stage.pool)
+    return *run_stage(stage._replace(x=x, activation=remaining, pool=False))[:2], pooled
 
 
 def compute_input_gradient(
     grad: Tensor,
     x: Tensor,
-    weight: Tensor | None,
+    filter_: Tensor | None,
+    geometry: Geometry,
     options: ConvOptions,
     activation: Activation,
     skip_grad: Tensor | None,
     needs_sums: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the gradients of `x` and of the activation's input, and the `(N, 2 or 3, C)` parameter gradients."""
-    skip_scale = 0.25 if options.resample == "down" else 1.0
-    residual = skip_grad if activation.statistics is None else None
-    epilogue = Epilogue(None, None if activation.is_identity() else x, residual, options.output_scale, skip_scale)
-    reduction = "sums" if needs_sums or activation.statistics is not None else ""
-    grad, sums, _ = apply_filter(
-        grad, weight, options, list(x.shape[2:]), activation, epilogue, reduction, backward=True
+    """Return the gradients of `x` and of the activation's input, and the `(N, 2 or 3, C)` parameter gradients.
+
+    For an upsampling, the caller applies the box to `grad`, once for both gradients.
+    """
+    skip = Epilogue(residual=skip_grad, residual_scale=0.25 if options.resample == "down" else 1.0)
+    is_normalized, activation_input = activation.statistics is not None, None if activation.is_identity() else x
+    epilogue = Epilogue() if is_normalized else skip
+    epilogue = epilogue._replace(activation_input=activation_input, output_scale=options.output_scale)
+    geometry = geometry if filter_ is None else geometry._replace(transposed=not geometry.transposed)
+    stage = Stage(
+        grad, list(x.shape[2:]), filter_, geometry, activation, epilogue, "sums" * (needs_sums or is_normalized)
     )
-    if activation.statistics is None:
+    grad, sums, _ = run_with_box(stage) if options.resample == "down" else run_stage(stage)
+    if not is_normalized:
         return grad, grad, sums
-    arguments = activation.statistics, activation.scale, activation.scale_offset, skip_grad, skip_scale
-    return ops.conv_norm_gradient(grad, x, sums, *arguments), grad, sums
+    norm = Activation(activation.statistics, activation.scale, scale_offset=activation.scale_offset)
+    return ops.run_norm_gradient(NormGradient(grad, x, sums, norm, skip)), grad, sums
 
 
 def compute_weight_gradient(
@@ -119,10 +101,8 @@ def compute_weight_gradient(
     geometry = get_geometry(weight, options)
     if options.resample == "down" and geometry.kernel_size == 3:
         x, activation = apply_box(x, activation)[0], IDENTITY
-    fields = [int(field) for field in geometry]
-    return ops.conv_weight_gradient(
-        x, grad, weight, fields, *activation[:7], options.output_scale, sample_weights, needs_bias
-    )
+    problem = WeightGradient(x, grad, weight, geometry, activation, options.output_scale, needs_bias, sample_weights)
+    return ops.run_weight_gradient(problem)
 
 
 class FusedConv(torch.autograd.Function):
@@ -145,14 +125,20 @@ class FusedConv(torch.autograd.Function):
         return_skip: bool,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         activation = _make_activation(options, statistics, scale, shift, addend, slope)
-        epilogue = Epilogue(bias, None, residual, options.output_scale, options.residual_scale, options.output_slope)
-        size = list(x.shape[2:]) if weight is None else get_output_size(x, weight, options)
+        scales = {"output_scale": options.output_scale, "residual_scale": options.residual_scale}
+        epilogue = Epilogue(bias=bias, residual=residual, output_slope=options.output_slope, **scales)
+        size, filter_, geometry = list(x.shape[2:]), None, Geometry()
+        if weight is not None:
+            size, geometry = get_output_size(x, weight, options), get_geometry(weight, options)
+            filter_ = prepare_filter(weight, options, x.dtype)
         reduction, pool = "statistics" if return_statistics else "", return_skip and options.resample == "down"
-        output, reduced, pooled = apply_filter(x, weight, options, size, activation, epilogue, reduction, pool=pool)
+        stage = Stage(x, size, filter_, geometry, activation, epilogue, reduction, options.eps, pool)
+        output, reduced, pooled = run_stage(stage) if options.resample is None else run_with_box(stage)
         # Saving the residual would keep it alive only for second derivatives, in which it is linear.
         saved_output = None if options.output_slope is None else output
-        ctx.save_for_backward(x, weight, bias, scale, shift, slope, addend, statistics, saved_output)
-        ctx.options, ctx.upsamples_residual = options, residual is not None and list(residual.shape[2:]) != size
+        ctx.save_for_backward(x, weight, bias, scale, shift, slope, addend, statistics, saved_output, filter_)
+        ctx.options, ctx.geometry = options, geometry
+        ctx.upsamples_residual = residual is not None and list(residual.shape[2:]) != size
         if return_statistics:
             ctx.mark_non_differentiable(reduced)
         if not torch.compiler.is_compiling():
@@ -162,7 +148,7 @@ class FusedConv(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: Tensor | None, skip_grad: Tensor | None) -> tuple[Any, ...]:
-        x, weight, bias, scale, shift, slope, addend, statistics, output = ctx.saved_tensors
+        x, weight, bias, scale, shift, slope, addend, statistics, output, filter_ = ctx.saved_tensors
         options, needs_grad = ctx.options, ctx.needs_input_grad
         if grad is None:  # only the skip tensor was used
             grad = x.new_zeros((len(x), len(weight), *get_output_size(x, weight, options)))
@@ -172,17 +158,19 @@ class FusedConv(torch.autograd.Function):
 
         grad, size = to_channels_last(grad), list(grad.shape[2:])
         if output is not None:
-            gate = Activation(slope=options.output_slope)
-            grad = run_stage(grad, None, Geometry(), size, gate, Epilogue(gate=output))[0]
+            activation, epilogue = Activation(slope=options.output_slope), Epilogue(activation_input=output)
+            grad = run_stage(Stage(grad, size, activation=activation, epilogue=epilogue))[0]
         activation = _make_activation(options, statistics, scale, shift, addend, slope)
         gradients: list[Tensor | None] = [None] * 12
         filter_grad = grad
-        if options.resample == "up" and get_geometry(weight, options).kernel_size == 3:
+        if options.resample == "up" and ctx.geometry.kernel_size == 3:
             filter_grad = apply_box(grad)[0]
         needs_sums = needs_grad[3] or needs_grad[4] or needs_grad[5]
         if needs_grad[0] or needs_sums or needs_grad[6]:
             skip_grad = None if skip_grad is None else to_channels_last(skip_grad)
-            dx, dz, sums = compute_input_gradient(filter_grad, x, weight, options, activation, skip_grad, needs_sums)
+            dx, dz, sums = compute_input_gradient(
+                filter_grad, x, filter_, ctx.geometry, options, activation, skip_grad, needs_sums
+            )
             gradients[0], gradients[6] = dx, dz if needs_grad[6] else None
             if needs_sums:
                 gradients[3:6] = _split_sums(sums, (scale, shift, slope), needs_grad[3:6])
@@ -194,7 +182,9 @@ class FusedConv(torch.autograd.Function):
             gradients[2] = _multiply(grad.sum((0, 2, 3), dtype=torch.float32), options.output_scale)
         if needs_grad[7] and ctx.upsamples_residual:
             epilogue = Epilogue(output_scale=4 * options.residual_scale)
-            gradients[7] = run_stage(grad, None, AVERAGE_POOL, [size[0] // 2, size[1] // 2], IDENTITY, epilogue)[0]
+            gradients[7] = run_stage(Stage(grad, [size[0] // 2, size[1] // 2], None, AVERAGE_POOL, epilogue=epilogue))[
+                0
+            ]
         elif needs_grad[7]:
             gradients[7] = _multiply(grad, options.residual_scale)
         return tuple(gradients)

@@ -10,7 +10,7 @@ from ..self_check import SelfCheckCase, register_cases
 from ..validation import check_choice, check_feature_map, check_floating_point, check_tensor
 from . import autograd, fallback, ops, reference
 from .autograd import to_channels_last
-from .specs import Activation, ConvInputs, ConvOptions, get_output_size
+from .specs import Activation, ConvInputs, ConvOptions, get_geometry, get_output_size
 
 MAX_SAMPLE_NUMEL = 2**30  # indices within one sample are 32-bit, and padding must fit too
 
@@ -266,7 +266,8 @@ def fused_conv2d_input(
     else:
         maps, activation = (to_channels_last(grad), to_channels_last(x)), Activation(slope=negative_slope)
         skip_grad = None if skip_grad is None else to_channels_last(skip_grad)
-        result = autograd.compute_input_gradient(*maps, weight, options, activation, skip_grad)[0]
+        layer = autograd.prepare_filter(weight, options, grad.dtype), get_geometry(weight, options), options
+        result = autograd.compute_input_gradient(*maps, *layer, activation, skip_grad)[0]
     return result.contiguous(memory_format=_infer_memory_format(x, weight))
 
 
@@ -371,8 +372,9 @@ _TANGENT_SHAPES = {"x": (3, 16, 12, 14), "tangent": (2, 16, 12, 14), "sample_wei
 for _shapes, _options in (
     (_SHAPES, {"norm": "adain", "negative_slope": 0.2, "resample": "down"}),
     (_SHAPES | {"residual": (2, 32, 6, 5)}, {"padding_mode": "reflect"}),
+    ({"x": (1, 80, 12, 10), "weight": (80, 80, 3, 3), "bias": (80,)}, {"negative_slope": 0.2}),
 ):
-    # Candidate 0 is cuDNN between Triton passes, and candidate 1 the default Triton kernel.
+    # Candidate 0 is cuDNN between Triton passes, and candidate 1 the Triton kernel for the layer's width.
     register_cases(SelfCheckCase(fused_conv2d, _shapes, _options, True, candidate_indices=(0, 1)))
 register_cases(
     SelfCheckCase(

@@ -1,129 +1,125 @@
 """The registered operators of the Triton backend. Feature maps are dense and channels-last.
 
-They take the fields of the named tuples in `specs.py` as flat arguments. Triton is imported at the first launch.
+An operator's parameters are the fields of one problem class of `specs.py`. Triton is imported at the first launch.
 """
 
-from typing import Any
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
 
 from ..library import register_operator
-from .specs import Activation, Epilogue, Geometry, allocate_channels_last
+from .specs import Activation, NormGradient, Stage, WeightGradient, allocate_channels_last
 
 
-def _allocate_stage_outputs(x: Tensor, weight: Tensor | None, geometry: list[int], size: list[int], *rest: Any) -> Any:
-    (slope_tensor, *_, reduction, _, pool), (*_, transposed, flipped) = rest[4:], geometry
-    channels = x.shape[1] if weight is None else weight.shape[int(transposed != flipped)]
-    row_count = 3 if reduction == "sums" and slope_tensor is not None else 2
+def _list_parameters(cls: Any) -> dict[str, Any]:
+    parameters: dict[str, Any] = {}
+    for name, annotation in get_type_hints(cls).items():
+        parameters |= _list_parameters(annotation) if hasattr(annotation, "_fields") else {name: annotation}
+    return parameters
+
+
+def _flatten_fields(problem: Any) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in zip(problem._fields, problem, strict=True):
+        fields.update(_flatten_fields(value) if isinstance(value, tuple) else {name: value})
+    return fields
+
+
+def _build_problem(cls: Any, fields: Mapping[str, Any]) -> Any:
+    types = cls.__annotations__.items()
+    return cls(**{name: _build_problem(x, fields) if hasattr(x, "_fields") else fields[name] for name, x in types})
+
+
+def _register_problem(name: str, cls: Any, result: Any, fake: Any, flops: Any = None) -> Callable[[Any], Any]:
+    """Register `launch.run_{name}` as an operator, and return a function that calls it with an instance of `cls`."""
+    kind, annotations = inspect.Parameter.POSITIONAL_OR_KEYWORD, _list_parameters(cls)
+    parameters = [inspect.Parameter(key, kind, annotation=value) for key, value in annotations.items()]
+
+    def pass_problem(function: Any) -> Any:
+        return lambda *args, **kwargs: function(
+            _build_problem(cls, dict(zip(annotations, args, strict=False)) | kwargs)
+        )
+
+    def run(problem: Any) -> Any:
+        from . import launch
+
+        return getattr(launch, f"run_{name}")(problem._replace(activation=_set_strides(problem.activation)))
+
+    function = pass_problem(run)
+    function.__signature__ = inspect.Signature(parameters, return_annotation=result)
+    operator = register_operator(name, fake=pass_problem(fake), flops=flops and pass_problem(flops))(function)
+    return lambda problem: operator(**_flatten_fields(problem))
+
+
+def _set_strides(activation: Activation) -> Activation:
+    fields: dict[str, Any] = {}
+    for name, parameter in (("scale", activation.scale), ("shift", activation.shift)):
+        if parameter is not None:
+            fields[name] = parameter = parameter if parameter.stride(-1) == 1 else parameter.contiguous()
+            fields[f"{name}_stride"] = parameter.stride(0) if parameter.ndim == 2 else 0
+    return activation._replace(**fields)
+
+
+def _allocate_stage_outputs(stage: Stage) -> tuple[Tensor, Tensor, Tensor]:
+    x, channels = stage.x, stage.get_out_channels()
+    reduced_shape = x.shape[0], stage.count_reduced_rows(), channels
     return (
-        x.new_empty(0) if reduction == "statistics_only" else allocate_channels_last(x, channels, size),
-        x.new_empty((x.shape[0], row_count, channels), dtype=torch.float32) if reduction else x.new_empty(0),
-        allocate_channels_last(x, x.shape[1], [x.shape[2] // 2, x.shape[3] // 2]) if pool else x.new_empty(0),
+        x.new_empty(0) if stage.reduction == "statistics_only" else allocate_channels_last(x, channels, stage.size),
+        x.new_empty(reduced_shape, dtype=torch.float32) if stage.reduction else x.new_empty(0),
+        allocate_channels_last(x, x.shape[1], [x.shape[2] // 2, x.shape[3] // 2]) if stage.pool else x.new_empty(0),
     )
 
 
-def _count_stage_flops(
-    x: torch.Size, weight: torch.Size | None, geometry: list[int], size: list[int], *_: Any, **__: Any
-) -> int:
-    height, width = x[2:] if Geometry(*geometry).transposed else size  # type: ignore[arg-type]
-    return 0 if weight is None else 2 * x[0] * height * width * weight[0] * weight[1] * geometry[0] ** 2
+def _allocate_weight_gradients(problem: WeightGradient) -> tuple[Tensor, Tensor]:
+    bias_size = problem.weight.shape[0] * problem.needs_bias
+    return torch.empty_like(problem.weight), problem.x.new_empty(bias_size, dtype=torch.float32)
 
 
-@register_operator("conv_stage", fake=_allocate_stage_outputs, flops=_count_stage_flops)
-def conv_stage(
-    x: Tensor,
-    weight: Tensor | None,
-    geometry: list[int],
-    size: list[int],
-    statistics: Tensor | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    addend: Tensor | None,
-    slope_tensor: Tensor | None,
-    slope: float | None,
-    scale_offset: float,
-    bias: Tensor | None,
-    gate: Tensor | None,
-    residual: Tensor | None,
-    output_scale: float,
-    residual_scale: float,
-    output_slope: float | None,
-    reduction: str,
-    eps: float,
-    pool: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Apply a convolution, or a window average if `weight` is None, between a prologue and an epilogue.
-
-    Returns the output, the `reduction` ("statistics", "statistics_only" or "sums") and, if `pool`, the 2×2 average of
-    `x`. Results that were not requested are empty.
-    """
-    from . import launch
-
-    activation = _make_activation(statistics, scale, shift, addend, slope_tensor, slope, scale_offset)
-    epilogue = Epilogue(bias, gate, residual, output_scale, residual_scale, output_slope)
-    arguments = _make_geometry(geometry), size, activation, epilogue, reduction, eps, pool
-    outputs = launch.run_window(x, *arguments) if weight is None else launch.run_conv(x, weight, *arguments)
-    output, reduced, pooled = (x.new_empty(0) if each is None else each for each in outputs)
-    return output, reduced, pooled
+def _count_stage_flops(stage: Any) -> int:
+    """Here and in the next function, each tensor is replaced by its shape."""
+    size = stage.x[2:] if stage.geometry.transposed else stage.size
+    return 0 if stage.filter is None else 2 * stage.x[0] * math.prod(size) * math.prod(stage.filter)
 
 
-def _count_weight_gradient_flops(
-    x: torch.Size, grad: torch.Size, weight: torch.Size, geometry: list[int], *_: Any, **__: Any
-) -> int:
-    height, width = (x if Geometry(*geometry).flipped else grad)[2:]  # type: ignore[arg-type]
-    return 2 * x[0] * height * width * weight[0] * weight[1] * geometry[0] ** 2
+def _count_weight_gradient_flops(problem: Any) -> int:
+    inputs, outputs = problem.get_sides()
+    return 2 * math.prod(outputs) * inputs[1] * problem.geometry.kernel_size**2
 
 
-@register_operator(
-    "conv_weight_gradient",
-    fake=lambda x, grad, weight, *rest: (
-        torch.empty_like(weight),
-        x.new_empty(len(weight) * rest[-1], dtype=torch.float32),
-    ),
-    flops=_count_weight_gradient_flops,
+# A result that was not requested is empty.
+run_stage = _register_problem(
+    "conv_stage", Stage, tuple[Tensor, Tensor, Tensor], _allocate_stage_outputs, _count_stage_flops
 )
-def conv_weight_gradient(
-    x: Tensor,
-    grad: Tensor,
-    weight: Tensor,
-    geometry: list[int],
-    statistics: Tensor | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    addend: Tensor | None,
-    slope_tensor: Tensor | None,
-    slope: float | None,
-    scale_offset: float,
-    output_scale: float,
-    sample_weights: Tensor | None,
-    needs_bias: bool,
-) -> tuple[Tensor, Tensor]:
-    """Return the gradients of `weight` and, if `needs_bias`, of the bias, to which `sample_weights` applies."""
-    from . import launch
-
-    activation = _make_activation(statistics, scale, shift, addend, slope_tensor, slope, scale_offset)
-    return launch.run_weight_gradient(
-        x, grad, weight, _make_geometry(geometry), activation, output_scale, sample_weights, needs_bias
-    )
+run_weight_gradient = _register_problem(
+    "conv_weight_gradient",
+    WeightGradient,
+    tuple[Tensor, Tensor],
+    _allocate_weight_gradients,
+    _count_weight_gradient_flops,
+)
+run_norm_gradient = _register_problem("conv_norm_gradient", NormGradient, Tensor, lambda x: torch.empty_like(x.x))
 
 
-@register_operator("conv_norm_gradient", fake=lambda grad, x, *_: allocate_channels_last(x, x.shape[1], x.shape[2:]))
-def conv_norm_gradient(
-    grad: Tensor,
-    x: Tensor,
-    sums: Tensor,
-    statistics: Tensor,
-    scale: Tensor | None,
-    scale_offset: float,
-    residual: Tensor | None,
-    residual_scale: float,
-) -> Tensor:
-    from . import launch
+def _allocate_filter(weight: Tensor, size: int, flipped: bool, dtype: torch.dtype) -> Tensor:
+    shape = weight.shape[int(flipped)], weight.shape[1 - flipped], size, size
+    return torch.empty(shape, dtype=dtype, device=weight.device, memory_format=torch.channels_last)
 
-    activation = _make_activation(statistics, scale, None, None, None, None, scale_offset)
-    epilogue = Epilogue(residual=residual, residual_scale=residual_scale)
-    return launch.run_norm_gradient(grad, x, sums, activation, epilogue)
+
+@register_operator("conv_filter", fake=_allocate_filter)
+def fold_filter(weight: Tensor, size: int, flipped: bool, dtype: torch.dtype) -> Tensor:
+    """Return the filter that the kernels read: `(K, C, size, size)`, channels-last and in the feature maps' `dtype`.
+
+    At size 4 it includes the 2×2 box. If `flipped`, it is that of the transposed convolution that upsamples.
+    """
+    from .passes import copy_filter
+
+    target = _allocate_filter(weight, size, flipped, dtype)
+    copy_filter(weight.transpose(0, 1) if flipped else weight, target, flipped)
+    return target
 
 
 def _allocate_tangent_outputs(x: Tensor, tangent: Tensor, _: Tensor, __: Tensor, slope: float) -> tuple[Tensor, Tensor]:
@@ -134,19 +130,10 @@ def _allocate_tangent_outputs(x: Tensor, tangent: Tensor, _: Tensor, __: Tensor,
 def leaky_relu_tangent(
     x: Tensor, tangent: Tensor, sample_weights: Tensor, tangent_weight: Tensor, slope: float
 ) -> tuple[Tensor, Tensor]:
-    from . import launch
+    from .passes import run_tangent
 
     activated, combined = _allocate_tangent_outputs(x, tangent, sample_weights, tangent_weight, slope)
-    weights = sample_weights.contiguous(), tangent_weight
-    launch.run_tangent(x, tangent, None if slope == 1 else activated, combined, *weights, slope=slope)
+    run_tangent(
+        x, tangent, None if slope == 1 else activated, combined, sample_weights.contiguous(), tangent_weight, slope
+    )
     return activated, combined
-
-
-def _make_geometry(fields: list[int]) -> Geometry:
-    return Geometry(*fields[:3], *map(bool, fields[3:]))  # type: ignore[arg-type]
-
-
-def _make_activation(statistics: Tensor | None, scale: Tensor | None, shift: Tensor | None, *rest: Any) -> Activation:
-    scale, shift = (p if p is None or p.stride(-1) == 1 else p.contiguous() for p in (scale, shift))
-    strides = (p.stride(0) if p is not None and p.ndim == 2 else 0 for p in (scale, shift))
-    return Activation(statistics, scale, shift, *rest, *strides)

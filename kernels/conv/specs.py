@@ -59,49 +59,100 @@ class Activation(NamedTuple):
     slope_tensor: Tensor | None = None
     slope: float | None = None
     scale_offset: float = 0.0
-    scale_stride: int = 0
+    scale_stride: int = 0  # this and `shift_stride`: between samples, which the launch sets
     shift_stride: int = 0
 
     def is_identity(self) -> bool:
-        return all(field is None for field in self[:6])
+        return all(
+            x is None for x in (self.statistics, self.scale, self.shift, self.addend, self.slope_tensor, self.slope)
+        )
 
 
 class Epilogue(NamedTuple):
     """`leaky_relu((y + bias) * output_scale + residual * residual_scale, output_slope)`.
 
-    With `gate`, the activation is not applied to the input. The scaled `y` is instead backpropagated through the
-    activation at `gate`.
+    With `activation_input`, the stage's activation is not applied to its input. The scaled `y` is instead
+    backpropagated through the activation at `activation_input`.
     """
 
     bias: Tensor | None = None
-    gate: Tensor | None = None
+    activation_input: Tensor | None = None
     residual: Tensor | None = None
     output_scale: float = 1.0
     residual_scale: float = 1.0
     output_slope: float | None = None
-    partials: Tensor | None = None
 
     def is_identity(self) -> bool:
-        return all(field is None for field in (*self[:3], self.output_slope)) and self.output_scale == 1
+        operands = self.bias, self.activation_input, self.residual, self.output_slope
+        return self.output_scale == 1 and all(x is None for x in operands)
 
 
 IDENTITY = Activation()
 
 
-def split_activation(activation: Activation, epilogue: Epilogue) -> tuple[Activation, Activation]:
-    """Return the activation of the prologue and that of the epilogue's gate."""
-    return (activation, IDENTITY) if epilogue.gate is None else (IDENTITY, activation)
+class Stage(NamedTuple):
+    """A convolution, or a window average if `filter` is None, between a prologue and an epilogue.
+
+    Its results are the output, the `reduction` and, if `pool`, the 2×2 average of `x`. The reduction is "statistics"
+    of the output, "statistics_only", or "sums": the gradients of the activation's scale, shift and learned slope.
+    """
+
+    x: Tensor
+    size: list[int]  # of the output
+    filter: Tensor | None = None
+    geometry: Geometry = Geometry()
+    activation: Activation = IDENTITY
+    epilogue: Epilogue = Epilogue()
+    reduction: str = ""
+    eps: float = 0.0
+    pool: bool = False
+
+    def get_out_channels(self) -> int:
+        return self.x.shape[1] if self.filter is None else self.filter.shape[int(self.geometry.transposed)]
+
+    def count_reduced_rows(self) -> int:
+        return 3 if self.reduction == "sums" and self.activation.slope_tensor is not None else 2
+
+    def split_activation(self) -> tuple[Activation, Activation]:
+        """Return the activation of the prologue, and the one that the epilogue backpropagates through."""
+        return (self.activation, IDENTITY) if self.epilogue.activation_input is None else (IDENTITY, self.activation)
+
+
+class WeightGradient(NamedTuple):
+    """The gradients of `weight` and, if `needs_bias`, of the bias, to whose samples `sample_weights` applies."""
+
+    x: Tensor
+    grad: Tensor
+    weight: Tensor
+    geometry: Geometry
+    activation: Activation
+    output_scale: float
+    needs_bias: bool
+    sample_weights: Tensor | None
+
+    def get_sides(self) -> tuple[Tensor, Tensor]:
+        """Return the maps on the filter's input side and on its output side."""
+        return (self.grad, self.x) if self.geometry.flipped else (self.x, self.grad)
+
+
+class NormGradient(NamedTuple):
+    """The end of an instance norm's backward pass, from a stage's output `grad` and its `sums`, plus a residual."""
+
+    grad: Tensor
+    x: Tensor
+    sums: Tensor
+    activation: Activation
+    epilogue: Epilogue
 
 
 def get_geometry(weight: Tensor, options: ConvOptions) -> Geometry:
     """Return the geometry of the forward pass. A resampling with `kernel_size` 3 needs a box pass on its large side."""
     if options.resample is None:
         size = weight.shape[-1]
-        return Geometry(size, options.stride, (size - 1) // 2, options.padding_mode == "reflect" and size > 2)
+        return Geometry(size, options.stride, (size - 1) // 2, reflect=options.padding_mode == "reflect" and size > 2)
     upsamples = options.resample == "up"
-    if weight.shape[0 if upsamples else 1] >= MIN_CHANNELS_FOR_BOX_PASS:
-        return Geometry(3, 2, 0, False, upsamples, upsamples)
-    return Geometry(4, 2, 1, False, upsamples, upsamples)
+    size, padding = (3, 0) if weight.shape[0 if upsamples else 1] >= MIN_CHANNELS_FOR_BOX_PASS else (4, 1)
+    return Geometry(size, 2, padding, transposed=upsamples, flipped=upsamples)
 
 
 def get_output_size(x: Tensor, weight: Tensor, options: ConvOptions) -> list[int]:

@@ -1,7 +1,7 @@
-"""Device functions that load, activate and store the tiles of the convolution kernels.
+"""The prologue and the epilogue that the kernels of this package share, on tiles of pixels × channels.
 
-Feature maps are dense `(N, H, W, C)`. `Act` and `Epilogue` are the named tuples of `specs.py`. A field that is None
-removes its code at compile time.
+Feature maps are dense `(N, H, W, C)`. `Act`, `OutAct`, `Epilogue` and `Out` are named tuples, in which a field that is
+None removes its code at compile time. Functions that return parameters are separate, so that a loop can reuse them.
 """
 
 import triton
@@ -12,7 +12,7 @@ from triton.language import tensor as T
 # fmt: off
 @triton.jit
 def load_affine(Act: T, n: T, c: T, C: T) -> tuple[T, T, T, T]:
-    """Return the norm's mean and rstd, and the gain and offset that map x to the activation's input."""
+    """Return the gain and the offset that map x to the activation's input, and the norm's mean and rstd."""
     mean = tl.zeros(c.shape, tl.float32)
     rstd = tl.full(c.shape, 1.0, tl.float32)
     if Act.statistics is not None:
@@ -24,16 +24,24 @@ def load_affine(Act: T, n: T, c: T, C: T) -> tuple[T, T, T, T]:
     offset = -mean * gain
     if Act.shift is not None:
         offset += tl.load(Act.shift + n * Act.shift_stride + c, c < C, 0.0).to(tl.float32)
-    return mean, rstd, gain, offset
+    return gain, offset, mean, rstd
 
 
 @triton.jit
-def apply_affine(x: T, Act: T, gain: T, offset: T, index: T, mask: T) -> T:
+def load_bias(Epilogue: T, c: T, C: T) -> T:
+    bias = tl.zeros(c.shape, tl.float32)
+    if Epilogue.bias is not None:
+        bias = tl.load(Epilogue.bias + c, c < C, 0.0).to(tl.float32) * Epilogue.output_scale
+    return bias
+
+
+@triton.jit
+def apply_affine(x: T, Act: T, affine: T, start: T, index: T, mask: T) -> T:
     z = x.to(tl.float32)
     if (Act.statistics is not None or Act.scale is not None) or Act.shift is not None:
-        z = z * gain[None, :] + offset[None, :]
+        z = z * affine[0][None, :] + affine[1][None, :]
     if Act.addend is not None:
-        z += tl.load(Act.addend + index, mask, 0.0).to(tl.float32)
+        z += tl.load(Act.addend + start + index, mask, 0.0).to(tl.float32)
     return z
 
 
@@ -47,10 +55,10 @@ def multiply_negative_side(value: T, z: T, Act: T) -> T:
 
 
 @triton.jit
-def load_input(X: T, start: T, index: T, mask: T, Act: T, gain: T, offset: T) -> T:
-    """Load a tile of the sample that begins at `start`, and activate it. Zero padding applies after the activation."""
+def load_input(X: T, start: T, index: T, mask: T, Act: T, affine: T) -> T:
+    """Load the elements at the 64-bit `start` plus `index`, and activate them. Zero padding follows the activation."""
     x = tl.load(X + start + index, mask, 0.0)
-    z = apply_affine(x, Act, gain, offset, start + index, mask)
+    z = apply_affine(x, Act, affine, start, index, mask)
     x = multiply_negative_side(z, z, Act).to(x.dtype)  # the compiler removes both conversions of an identity
     if Act.statistics is not None or Act.shift is not None:
         x = tl.where(mask, x, tl.zeros_like(x))
@@ -58,17 +66,37 @@ def load_input(X: T, start: T, index: T, mask: T, Act: T, gain: T, offset: T) ->
 
 
 @triton.jit
-def locate_taps(y: T, x: T, tap_y: T, tap_x: T, c: T, H: T, W: T, C: T, REFLECT: tl.constexpr) -> tuple[T, T]:
-    """Return the indices and the bounds mask of rows `(y, x)` displaced by columns `(tap_y, tap_x, c)`."""
-    source_y = y[:, None] + tap_y[None, :]
-    source_x = x[:, None] + tap_x[None, :]
+def pad_index(i: T, size: T, REFLECT: tl.constexpr) -> tuple[T, T]:
+    """Return the index that the position `i` of a padded axis reads, and whether it is in range."""
     if REFLECT:
-        source_y = tl.minimum(tl.maximum(source_y, -source_y), 2 * H - 2 - source_y)
-        source_x = tl.minimum(tl.maximum(source_x, -source_x), 2 * W - 2 - source_x)
-        index = (source_y * W + source_x) * C + c[None, :]
+        i = tl.minimum(tl.maximum(i, -i), 2 * size - 2 - i)
+    return i, (i >= 0) & (i < size)
+
+
+@triton.jit
+def locate_taps(
+    phase: T, KERNEL: tl.constexpr, STRIDE: tl.constexpr, PAD: tl.constexpr, TRANSPOSED: tl.constexpr,
+) -> tuple[T, T, T]:
+    """Return the number of taps along one axis, and the first tap's input offset and filter index.
+
+    A transposed convolution is one correlation of stride 1 for each `phase` of the output, whose taps descend through
+    the filter by `STRIDE`.
+    """
+    count, offset, first = KERNEL, -PAD, 0
+    if TRANSPOSED:
+        count = KERNEL // STRIDE if KERNEL % STRIDE == 0 else tl.cdiv(KERNEL - (phase + PAD) % STRIDE, STRIDE)
+        offset, first = (phase + PAD) // STRIDE - (count - 1), (phase + PAD) % STRIDE + (count - 1) * STRIDE
+    return count, offset, first
+
+
+@triton.jit
+def locate_filter(tap: T, c: T, out_c: T, C: T, out_C: T, KERNEL: tl.constexpr, TRANSPOSED: tl.constexpr) -> T:
+    """The filter is `(out_C, KERNEL², C)`, or `(C, KERNEL², out_C)` if `TRANSPOSED`."""
+    if TRANSPOSED:
+        index = ((c * (KERNEL * KERNEL) + tap) * out_C)[:, None] + out_c[None, :]
     else:
-        index = ((y * W + x) * C)[:, None] + ((tap_y * W + tap_x) * C + c)[None, :]
-    return index, (source_y >= 0) & (source_y < H) & (source_x >= 0) & (source_x < W)
+        index = (tap * C + c)[:, None] + (out_c * (KERNEL * KERNEL) * C)[None, :]
+    return index
 
 
 @triton.jit
@@ -77,109 +105,92 @@ def add_residual(value: T, Epilogue: T, n: T, y: T, x: T, c: T, mask: T, H: T, W
     if Epilogue.residual is not None:
         height, width = H >> SHIFT, W >> SHIFT
         y, x = y >> SHIFT, x >> SHIFT
-        mask &= ((y < height) & (x < width))[:, None]
-        pointers = Epilogue.residual + n * height * width * C + ((y * width + x) * C)[:, None] + c[None, :]
+        if SHIFT:
+            mask &= ((y < height) & (x < width))[:, None]
+        pointers = Epilogue.residual + n * height * width * C + (((y * width + x) * C)[:, None] + c[None, :])
         value += tl.load(pointers, mask, 0.0).to(tl.float32) * Epilogue.residual_scale
     return value
 
 
 @triton.jit
 def store_output(
-    value: T, Y: T, Epilogue: T, GateAct: T, n: T, tile: T, y: T, x: T, row_mask: T, c: T, H: T, W: T, C: T,
-    RESIDUAL_SHIFT: tl.constexpr,
-) -> None:
-    """Apply the epilogue to a float32 tile and store it, with the partial reductions of row `tile`.
+    value: T, totals: T, count: T, Out: T, Epilogue: T, OutAct: T, bias: T, affine: T,
+    n: T, y: T, x: T, pixel_mask: T, c: T, H: T, W: T, C: T, RESIDUAL_SHIFT: tl.constexpr,
+) -> tuple[T, T, T]:
+    """Apply the epilogue to a float32 tile and store it. Return the three elementwise `totals` with this tile added.
 
-    With `Epilogue.gate`, the tile is the gradient of `GateAct`'s output at the input `Epilogue.gate`, and the partials
-    are the gradients of its scale, shift and slope. Otherwise they are the mean and the sum of squared deviations.
+    With `Epilogue.activation_input`, they are for the gradients of `OutAct`'s scale, shift and slope. Otherwise they
+    are the mean and the sum of squared deviations of `count` tiles. A `count` below 1 adds nothing to those.
     """
-    mask = row_mask[:, None] & (c < C)[None, :]
-    index = n * H * W * C + ((y * W + x) * C)[:, None] + c[None, :]
-    if Epilogue.bias is not None:
-        value += tl.load(Epilogue.bias + c, c < C, 0.0).to(tl.float32)[None, :]
-    value *= Epilogue.output_scale
-    if Epilogue.gate is not None:
-        mean, rstd, gain, offset = load_affine(GateAct, n, c, C)
-        gate = tl.load(Epilogue.gate + index, mask, 0.0).to(tl.float32)
-        z = apply_affine(gate, GateAct, gain, offset, index, mask)
-        if Epilogue.partials is not None:
+    first, second, third = totals
+    mask = pixel_mask[:, None] & (c < C)[None, :]
+    start, index = n * H * W * C, ((y * W + x) * C)[:, None] + c[None, :]
+    value = value * Epilogue.output_scale + bias[None, :]
+    if Epilogue.activation_input is not None:
+        inputs = tl.load(Epilogue.activation_input + start + index, mask, 0.0).to(tl.float32)
+        z = apply_affine(inputs, OutAct, affine, start, index, mask)
+        if Out.partials is not None:
             value = tl.where(mask, value, 0.0)
-            sums = Epilogue.partials + tile * (2 if GateAct.slope_tensor is None else 3) * C + c
-            if GateAct.slope_tensor is not None:
-                tl.store(sums + 2 * C, tl.sum(value * tl.minimum(z, 0.0), 0), c < C)
-        value = multiply_negative_side(value, z, GateAct)
-        if Epilogue.partials is not None:
-            tl.store(sums, tl.sum(value * (gate - mean[None, :]), 0) * rstd, c < C)
-            tl.store(sums + C, tl.sum(value, 0), c < C)
-        if GateAct.statistics is None and GateAct.scale is not None:
-            value *= gain[None, :]
+        third += value * tl.minimum(z, 0.0)
+        value = multiply_negative_side(value, z, OutAct)
+        first, second = first + value * (inputs - affine[2][None, :]), second + value
+        if OutAct.statistics is None and OutAct.scale is not None:
+            value *= affine[0][None, :]
     value = add_residual(value, Epilogue, n, y, x, c, mask, H, W, C, RESIDUAL_SHIFT)
     if Epilogue.output_slope is not None:
         value = tl.where(value > 0, value, value * Epilogue.output_slope)
-    if Y is not None:
-        rounded = value.to(Y.dtype.element_ty)
-        tl.store(Y + index, rounded, mask)
+    if Out.y is not None:
+        rounded = value.to(Out.y.dtype.element_ty)
+        tl.store(Out.y + start + index, rounded, mask)
         value = rounded.to(tl.float32)
-    if Epilogue.gate is None and Epilogue.partials is not None:
-        tile_mean = tl.sum(tl.where(mask, value, 0.0), 0) / tl.sum(row_mask.to(tl.float32), 0)
-        centered = tl.where(mask, value - tile_mean[None, :], 0.0)
-        tl.store(Epilogue.partials + tile * 2 * C + c, tile_mean, c < C)
-        tl.store(Epilogue.partials + (tile * 2 + 1) * C + c, tl.sum(centered * centered, 0), c < C)
+    if Out.counts is not None:  # Welford's update
+        weight, delta = tl.where(count > 0, 1.0 / tl.maximum(count, 1), 0.0), value - first
+        first, second = first + delta * weight, second + delta * tl.where(count > 0, 1 - weight, 0.0) * delta
+    return first, second, third
 
 
 @triton.jit
-def store_pooled_input(X: T, Pooled: T, n: T, y: T, x: T, c: T, H: T, W: T, C: T) -> None:
-    """Store the 2×2 average of the raw input, which the main loop has just brought into the cache."""
+def store_partials(totals: T, count: T, Out: T, OutAct: T, affine: T, tile: T, pixel_mask: T, c: T, C: T) -> None:
+    """Reduce the `totals` of `count` calls of `store_output` over their pixels, into row `tile` of `Out.partials`."""
+    first, second, third = totals
+    if Out.counts is not None:
+        pixel_count, mask = tl.sum(pixel_mask.to(tl.float32), 0), pixel_mask[:, None]
+        mean = tl.sum(tl.where(mask, first, 0.0), 0) / tl.maximum(pixel_count, 1.0)
+        deviation = first - mean[None, :]
+        tl.store(Out.partials + tile * 2 * C + c, mean, c < C)
+        squares = tl.sum(tl.where(mask, second + count * deviation * deviation, 0.0), 0)
+        tl.store(Out.partials + (tile * 2 + 1) * C + c, squares, c < C)
+        tl.store(Out.counts + tile, pixel_count * count)
+    elif Out.partials is not None:
+        Sums = Out.partials + tile * (2 if OutAct.slope_tensor is None else 3) * C + c
+        tl.store(Sums, tl.sum(first, 0) * affine[3], c < C)
+        tl.store(Sums + C, tl.sum(second, 0), c < C)
+        if OutAct.slope_tensor is not None:
+            tl.store(Sums + 2 * C, tl.sum(third, 0), c < C)
+
+
+@triton.jit
+def finish_tile(
+    value: T, Out: T, Epilogue: T, OutAct: T, n: T, tile: T, y: T, x: T, c: T, H: T, W: T, C: T,
+    RESIDUAL_SHIFT: tl.constexpr,
+) -> None:
+    """The whole epilogue of a program that computes one tile."""
+    zero, mask, affine = tl.zeros_like(value), (y < H) & (x < W), load_affine(OutAct, n, c, C)
+    totals = store_output(value, (zero, zero, zero), 1, Out, Epilogue, OutAct, load_bias(Epilogue, c, C), affine,
+                          n, y, x, mask, c, H, W, C, RESIDUAL_SHIFT)
+    if Out.counts is not None:
+        totals = totals[0], zero, zero
+    store_partials(totals, 1, Out, OutAct, affine, tile, mask, c, C)
+
+
+@triton.jit
+def store_pooled_input(X: T, Pooled: T, n: T, y: T, x: T, pixel_mask: T, c: T, H: T, W: T, C: T) -> None:
+    """Store the 2×2 average of the raw input, which is still in the cache."""
     height, width = H // 2, W // 2
-    mask = ((y < height) & (x < width))[:, None] & (c < C)[None, :]
-    pointers = X + n * H * W * C + ((y * W + x) * 2 * C)[:, None] + c[None, :]
+    mask = (pixel_mask & (y < height) & (x < width))[:, None] & (c < C)[None, :]
+    pointers = X + n * H * W * C + (((y * W + x) * 2 * C)[:, None] + c[None, :])
     total = tl.zeros(mask.shape, tl.float32)
     for tap in tl.static_range(4):
         total += tl.load(pointers + (tap // 2 * W + tap % 2) * C, mask, 0.0).to(tl.float32)
-    tl.store(Pooled + n * height * width * C + ((y * width + x) * C)[:, None] + c[None, :], total * 0.25, mask)
-
-
-@triton.jit
-def find_mirror(i: T, size: T, PAD: tl.constexpr, SIDE: tl.constexpr) -> tuple[T, T]:
-    """Return an index in a reflection-padded axis that copies `i`: its own (0), before the start (1), past the end (2).
-
-    `SIDE` 3 combines 1 and 2, for an axis so long that no index has both.
-    """
-    at_start, at_end = (i >= 1) & (i <= PAD), (i >= size - 1 - PAD) & (i <= size - 2)
-    if SIDE == 0:
-        index, exists = i + PAD, i >= 0
-    elif SIDE == 1:
-        index, exists = PAD - i, at_start
-    elif SIDE == 2:
-        index, exists = 2 * size - 2 + PAD - i, at_end
-    else:
-        index, exists = tl.where(at_start, PAD - i, 2 * size - 2 + PAD - i), at_start | at_end
-    return index, exists
-
-
-@triton.jit
-def add_mirrors(
-    total: T, Padded: T, n: T, y: T, x: T, c: T, H: T, W: T, C: T,
-    PAD: tl.constexpr, MIRRORS: tl.constexpr, ADD_INTERIOR: tl.constexpr,
-) -> T:
-    """Add the adjoint of reflection padding. `MIRRORS` is 2 if both axes are long enough for `SIDE` 3, and else 3."""
-    Padded += n * (H + 2 * PAD) * (W + 2 * PAD) * C
-    for side_y in tl.static_range(0, 4 if MIRRORS == 2 else 3, 3 if MIRRORS == 2 else 1):
-        for side_x in tl.static_range(0, 4 if MIRRORS == 2 else 3, 3 if MIRRORS == 2 else 1):
-            if ADD_INTERIOR or side_y + side_x > 0:
-                source_y, exists_y = find_mirror(y, H, PAD, side_y)
-                source_x, exists_x = find_mirror(x, W, PAD, side_x)
-                mask = (exists_y & exists_x & (y < H))[:, None] & (c < C)[None, :]
-                index = ((source_y * (W + 2 * PAD) + source_x) * C)[:, None] + c[None, :]
-                total += tl.load(Padded + index, mask, 0.0).to(tl.float32)
-    return total
-
-
-@triton.jit
-def locate_border_pixels(pixel: T, H: T, W: T, BORDER: tl.constexpr) -> tuple[T, T]:
-    """Enumerate the outermost `BORDER` rows of a map, and then the outermost columns of the remaining rows."""
-    side_pixel = pixel - 2 * BORDER * W
-    row, column = pixel // W, side_pixel % (2 * BORDER)
-    y = tl.where(side_pixel < 0, tl.where(row < BORDER, row, H - 2 * BORDER + row), BORDER + side_pixel // (2 * BORDER))
-    return y, tl.where(side_pixel < 0, pixel % W, tl.where(column < BORDER, column, W - 2 * BORDER + column))
+    tl.store(Pooled + n * height * width * C + (((y * width + x) * C)[:, None] + c[None, :]), total * 0.25, mask)
 # fmt: on

@@ -125,12 +125,15 @@ def moments_kernel(
     store_pair(Out, split, c, C, mean, dispersion)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["partial_count"])
 def merge_kernel(
     Partials: T, Stats: T, partial_count: T, P: T, C: T, split_size: T, eps: T,
-    BLOCK_PARTIALS: tl.constexpr, BLOCK_C: tl.constexpr,
+    BLOCK_PARTIALS: tl.constexpr, BLOCK_C: tl.constexpr, Counts: T = None,
 ) -> None:
-    """Merge each group of `partial_count` splits (one sample's, or all for batch norm) into a mean and 1/std."""
+    """Merge each group of `partial_count` splits (one sample's, or all for batch norm) into a mean and 1/std.
+
+    Each split has `split_size` of a plane's `P` pixels, or else its entry of `Counts`.
+    """
     channel_blocks = tl.cdiv(C, BLOCK_C)
     group = (tl.program_id(0) // channel_blocks).to(tl.int64)
     c = tl.program_id(0) % channel_blocks * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -141,8 +144,11 @@ def merge_kernel(
     for first in range(0, partial_count, BLOCK_PARTIALS):
         split = first + rows
         valid = (split < partial_count)[:, None]
-        remaining = P - split % tl.cdiv(P, split_size) * split_size
-        size = tl.where(valid, tl.minimum(split_size, remaining)[:, None], 0).to(tl.float32)
+        if Counts is None:
+            remaining = P - split % tl.cdiv(P, split_size) * split_size
+            size = tl.where(valid, tl.minimum(split_size, remaining)[:, None], 0).to(tl.float32)
+        else:
+            size = tl.load(Counts + group * partial_count + split[:, None], valid, 0.0)
         means = get_tile_pointers(Partials, group * partial_count + split, c, 2 * C, 1)
         delta = tl.load(means, valid & (c < C)[None, :], 0.0) - mean
         weight = tl.where(count == 0, tl.minimum(size, 1.0), size / tl.maximum(count + size, 1.0))

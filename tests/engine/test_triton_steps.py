@@ -62,9 +62,9 @@ def create_trainers(monkeypatch, large_map_paths):
 def test_float32_iteration_equals_the_textbook(monkeypatch, create_trainers, model, size, device):
     def select_config(name, key, candidates, run, device, is_small):
         """VGG's wide layers, which would take the interpreter minutes, run PyTorch's convolution."""
-        return candidates[1] if candidates[0] is None and len(candidates) > 1 and is_small else candidates[0]
+        return candidates[1] if name.startswith("conv") and len(candidates) > 1 and is_small else candidates[0]
 
-    monkeypatch.setattr("allaprima.kernels.conv.plans.MIN_MACS", 2**23)
+    monkeypatch.setattr("allaprima.kernels.conv.routes.MIN_MACS", 2**23)
     monkeypatch.setattr(autotune, "select_config", select_config)
     trainers = create_trainers(model, size, Runtime(torch.device(device)), {"plain": BaselineConfig()})
     (actual_terms, actual), (expected_terms, expected) = (run_iteration(*trainer) for trainer in trainers)

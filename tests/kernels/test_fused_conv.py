@@ -6,16 +6,17 @@ import torch.nn.functional as F
 
 from allaprima import kernels
 from allaprima.kernels import autotune, dispatch
-from allaprima.kernels.conv import plans, specs
+from allaprima.kernels.conv import launch, specs
 from tests.kernels.helpers import DEVICE, assert_compiles, assert_matches, randn
 
-# The indices of the autotuner's candidates. A layer with fewer takes its last one.
-ROUTES = {"library": 0, "fused": 1, "second": 2, "third": 3}
+PRODUCT_KERNELS = {"row_conv_kernel", "row_weight_gradient_kernel", "gemm_conv_kernel"}
+ROUTES = {"library": 0, "fused": 1}  # the indices of the autotuner's candidates
 
 
-@pytest.fixture(params=["torch", "library", "fused"])
+@pytest.fixture(params=["torch", *ROUTES])
 def backend(request, monkeypatch):
     """Forces one route, also for the functions that have no `backend` parameter."""
+    monkeypatch.setattr(launch, "MIN_STRIP_HEIGHT", 3)
     monkeypatch.setattr(specs, "MIN_CHANNELS_FOR_BOX_PASS", 12)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if request.param == "torch":
@@ -59,6 +60,11 @@ CASES = {
     "all": ((2, 20, 9, 17), 18, 3, AFFINE | {"bias": "k", "residual": 1}, {"negative_slope": 0.2, "output_scale": 0.7}),
     "wide": ((1, 72, 4, 5), 136, 3, AFFINE, {"negative_slope": 0.2, "norm": "adain"}),
     "64-channels": ((1, 40, 5, 4), 64, 3, AFFINE | {"bias": "k"}, {"negative_slope": 0.2}),
+    "wide-reflect": ((1, 80, 4, 5), 16, 3, {"residual": 1}, {"padding_mode": "reflect", "negative_slope": 0.2}),
+    "wide-stride": ((1, 80, 5, 6), 80, 3, {"bias": "k"}, {"stride": 2, "negative_slope": 0.2}),
+    "wide-down": ((1, 80, 6, 4), 80, 3, AFFINE, {"resample": "down", "norm": "adain"}),
+    "strips": ((1, 4, 7, 70), 4, 3, AFFINE | {"bias": "k"}, {"padding_mode": "reflect", "norm": "instance"}),
+    "reflect-3x3": ((1, 16, 3, 3), 16, 3, {}, {"padding_mode": "reflect"}),
     "128-channels": ((1, 128, 3, 4), 128, 3, {"bias": "k"}, {"negative_slope": 0.2}),
     "reflect": ((2, 8, 6, 5), 4, 3, AFFINE | {"negative_slope": 0}, {"padding_mode": "reflect", "norm": "instance"}),
     "reflect-2x3": ((1, 4, 2, 3), 4, 3, {"residual": 1}, {"padding_mode": "reflect", "residual_scale": 0.3}),
@@ -91,7 +97,6 @@ def bind(function, tensors, **options):
     return lambda *values: function(**dict(zip(tensors, values, strict=True)), **options)
 
 
-@pytest.mark.parametrize("backend", ["torch", *ROUTES], indirect=True)
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients_equal_the_formula(name, backend):
     tensors, options = make_case(name)
@@ -101,7 +106,6 @@ def test_values_and_gradients_equal_the_formula(name, backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("backend", ["torch", *ROUTES], indirect=True)
 @pytest.mark.parametrize("name", CASES if DEVICE == "cuda" else ["all", "up", "down-box"])
 def test_16_bit_inputs_are_as_accurate_as_the_formula(name, dtype, backend):
     """A GPU runs the matrix-product kernels only in 16 bits, and the interpreter in float32 too."""
@@ -268,6 +272,7 @@ def test_invalid_arguments_are_named(change, message):
 
 def launch_model_layers(dtype=torch.bfloat16):
     layers = [(3, 32, None, None), (32, 32, "down", "instance"), (32, 64, None, None), (64, 32, "up", "adain")]
+    layers += [(64, 64, None, "adain"), (64, 64, "down", None), (128, 128, None, "adain")]
     for in_channels, out_channels, resample, norm in layers:
         x = channels_last(torch.empty(1, in_channels, 64, 64, dtype=dtype)).requires_grad_()
         weight = torch.empty(out_channels, in_channels, 3, 3, requires_grad=True)
@@ -290,7 +295,7 @@ def launch_every_plan():
 
 
 def test_kernels_compile_without_spills():
-    assert {"conv_kernel", "weight_gradient_kernel", "window_kernel"} <= assert_compiles(launch_every_plan, (80, 90))
+    assert PRODUCT_KERNELS | {"window_kernel"} <= assert_compiles(launch_every_plan, (80, 90))
 
 
 def launch_library_route():
@@ -301,10 +306,4 @@ def launch_library_route():
 
 def test_sm_70_runs_only_the_passes_around_cudnn():
     names = assert_compiles(launch_library_route, (70,))
-    assert "window_kernel" in names and not names & {"conv_kernel", "weight_gradient_kernel"}
-
-
-def test_routes_cover_every_candidate():
-    pairs = [(in_channels, out_channels) for in_channels in (3, 32, 64, 128, 512) for out_channels in (3, 32, 64, 512)]
-    counts = [len(plans.list_conv_plans(*pair, True)) for pair in pairs]
-    assert max(counts + [len(plans.list_weight_gradient_plans(*pair)) for pair in pairs]) == max(ROUTES.values())
+    assert "window_kernel" in names and not names & PRODUCT_KERNELS

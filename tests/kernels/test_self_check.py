@@ -51,27 +51,29 @@ def test_self_check_passes_and_launches_every_kernel(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "output_index", "operator"),
+    ("module", "name", "get_output", "operator"),
     [
-        ("conv", "conv_kernel", 2, "fused_conv2d"),
-        ("conv", "weight_gradient_kernel", 2, "fused_conv2d"),
-        ("conv", "tangent_kernel", 3, "fused_conv2d"),
-        ("optim", "adam_kernel", None, "FusedAdam"),
+        ("conv.row_kernels", "row_conv_kernel", lambda *_, Out, **__: Out.y, "fused_conv2d"),
+        ("conv.gemm_kernels", "gemm_conv_kernel", lambda *_, Out, **__: Out.y, "fused_conv2d"),
+        ("conv.row_kernels", "row_weight_gradient_kernel", lambda *args, **_: args[2], "fused_conv2d"),
+        ("conv.pass_kernels", "tangent_kernel", lambda *args, **_: args[3], "fused_conv2d"),
+        ("optim.kernels", "adam_kernel", None, "FusedAdam"),
     ],
 )
-def test_planted_fault_disables_the_operator(monkeypatch, module, name, output_index, operator):
+def test_planted_fault_disables_the_operator(monkeypatch, module, name, get_output, operator):
     """The fault scales the kernel's output by 0.9, or skips a kernel that has no output argument."""
-    module = import_module(f"allaprima.kernels.{module}.kernels")
+    module = import_module(f"allaprima.kernels.{module}")
     kernel = getattr(module, name)
 
     def launch(grid, *args, **kwargs):
-        if output_index is not None:
+        if get_output is not None:
             kernel[grid](*args, **kwargs)
-            args[output_index].mul_(0.9)
+            get_output(*args, **kwargs).mul_(0.9)
 
     monkeypatch.setattr(
         module, name, type("FaultyKernel", (), {"__getitem__": lambda _, grid: partial(launch, grid)})()
     )
+    monkeypatch.setattr(import_module(self_check.__module__), "precompile", lambda *_: None)
     (result,) = self_check(DEVICE, dtypes=[torch.float16], operators=[operator])
     assert result.failed and "has an error of" in result.detail
     assert list(dispatch.disabled_kernels) == [(operator, str(randn(1).device))]
