@@ -25,6 +25,7 @@ OPERATIONS = {
     "extsi": np.int64,
     "extui": np.int64,
     "trunci": np.int64,
+    "absi": np.abs,
     "select": np.where,
     **{f"cmpi {name}": getattr(operator, name[-2:]) for name in ("eq", "ne", "slt", "sle", "sgt", "sge")},
 }
@@ -68,7 +69,7 @@ def count_trips(ttir: str, grid: tuple[int, ...], arguments: Mapping[str, Any]) 
             values[match[1]] = (program_ids if match[2] == "program_id" else grid)["xyz".index(match[3])]
         elif match := re.match(rf"({VALUE}) = arith\.constant (-?\d+) : i", line):
             values[match[1]] = int(match[2])
-        elif match := re.match(rf"({VALUE}) = arith\.(cmpi \w+|\w+)([^:]*)", line):
+        elif match := re.match(rf"({VALUE}) = (?:arith|math)\.(cmpi \w+|\w+)([^:]*)", line):
             with suppress(KeyError):  # an operand is a tensor, or depends on memory
                 values[match[1]] = OPERATIONS[match[2]](*(values[name] for name in re.findall(VALUE, match[3])))
         elif loop := next((loop for _, loop in reversed(regions) if loop), None):

@@ -49,8 +49,9 @@ def _run_fastest_route(
     def run_route(route: Route) -> Any:
         return functions[route.name](problem, route.config)
 
+    numel = max(problem.x.numel(), mac_count // problem.x.shape[1] // problem.geometry.kernel_size**2)
     select = partial(autotune.select_config, name, make_autotune_key(problem), candidates, run_route, problem.x.device)
-    return run_route(select(is_small=mac_count < routes.MIN_MACS))
+    return run_route(select(is_small=mac_count < routes.MIN_MACS and numel < routes.MIN_NUMEL))
 
 
 def make_autotune_key(value: Any) -> Any:

@@ -103,24 +103,24 @@ def bias_kernel(
 def filter_kernel(
     Source: T, Target: T, rows: T, columns: T, source_row: T, source_column: T, source_y: T, source_x: T,
     target_row: T, target_column: T, target_y: T, target_x: T, source_size: T, target_size: T, flips: T, scale: T,
-    WINDOW: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Copy a filter to another dtype and layout. Between sizes 3 and 4, apply the 2×2 box average or its adjoint."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = (row < rows) & (column < columns)
     tap_y, tap_x = tl.program_id(2) // target_size, tl.program_id(2) % target_size
-    padding = tl.maximum(target_size - source_size, 0)
+    padding, window = tl.maximum(target_size - source_size, 0), 1 + tl.abs(target_size - source_size)
     total = tl.zeros([BLOCK, BLOCK], tl.float32)
-    for tap in tl.static_range(WINDOW * WINDOW):
-        y, x = tap_y + tap // WINDOW - padding, tap_x + tap % WINDOW - padding
+    for tap in range(window * window):
+        y, x = tap_y + tap // window - padding, tap_x + tap % window - padding
         if tl.minimum(y, x) >= 0 and tl.maximum(y, x) < source_size:
             pointers = Source + y * source_y + x * source_x + (row * source_row + column * source_column)
             total += tl.load(pointers, mask, 0.0).to(tl.float32)
     if flips != 0:
         tap_y, tap_x = target_size - 1 - tap_y, target_size - 1 - tap_x
     pointers = Target + tap_y * target_y + tap_x * target_x + (row * target_row + column * target_column)
-    tl.store(pointers, total * (scale / (WINDOW * WINDOW)), mask)
+    tl.store(pointers, total * (scale / (window * window)), mask)
 
 
 @triton.jit(do_not_specialize=["tangent_count"])

@@ -98,8 +98,7 @@ def copy_filter(source: Tensor, target: Tensor, flipped: bool, scale: float = 1.
     grid = cdiv(row_count, FILTER_BLOCK), cdiv(column_count, FILTER_BLOCK), size**2
     arguments = source, target, row_count, column_count, *source.stride(), *target.stride(), source.shape[-1], size
     scale *= 4 if flipped else 1  # nearest-neighbor upsampling is four times the average's adjoint
-    options = {"WINDOW": 1 if size == source.shape[-1] else 2, "BLOCK": FILTER_BLOCK}
-    launch_kernel(pass_kernels.filter_kernel, grid, *arguments, int(flipped), scale, **options)
+    launch_kernel(pass_kernels.filter_kernel, grid, *arguments, int(flipped), scale, BLOCK=FILTER_BLOCK)
 
 
 def run_tangent(

@@ -8,7 +8,8 @@ from .. import dispatch
 from ..launch import cdiv, next_power_of_2
 from .specs import Stage, WeightGradient
 
-MIN_MACS = 2**28  # below this, compilation takes longer than a kernel saves in a typical run
+# Below both, the latter for the larger feature map, compilation takes longer than a kernel saves in a typical run.
+MIN_MACS, MIN_NUMEL = 2**28, 2**23
 MAX_ROW_CHANNELS = 64  # on the side that a row kernel streams; the filter must fit in shared memory
 MAX_ROW_TAPS = 3  # per stride; each needs an accumulator
 MAX_GRADIENT_REGISTERS = 144  # of a thread, for the weight gradient's accumulators
