@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from allaprima.engine.runtime.allocator import retain_freed_memory
 from bench import machine, results
 from bench.harness import time_contenders, write_trace
 
@@ -26,6 +27,7 @@ def pytest_configure(config):
     config.stash[RESULTS], config.stash[PROFILES], config.stash[STARTED_GROUPS] = {}, {}, set()
     config.option.benchmark_quiet = True  # the summary below replaces pytest-benchmark's, which has no ratios
     torch.backends.cudnn.benchmark = True
+    retain_freed_memory()  # as `allaprima train` does, and for the baselines too
 
 
 @pytest.fixture

@@ -36,6 +36,11 @@ def _supports_products(x: Tensor) -> bool:
     return (x.itemsize == 2 and dispatch.get_compute_capability(x.device) >= 80) or dispatch.is_interpreter_enabled()
 
 
+def _has_wgmma(x: Tensor) -> bool:
+    """Hopper multiplies operands in shared memory, by 64 rows. Other GPUs also need registers for the operands."""
+    return dispatch.get_compute_capability(x.device) == 90
+
+
 def _round_block(size: int, limit: int) -> int:
     return min(max(next_power_of_2(size), 16), limit)
 
@@ -53,7 +58,7 @@ def list_conv_routes(stage: Stage) -> list[Route]:
         block_k = _round_block(in_channels * tap_count if in_channels < 16 else in_channels, 64)
         # A reduction needs two more tiles in registers, and the largest filter would exceed shared memory.
         block_n = _round_block(out_channels, 32 if stage.reduction or tap_count * in_channels > 192 else 64)
-        return [*routes, Route("row", LaunchConfig(64, block_n, block_k, 4, 2, 528))]
+        return [*routes, Route("row", LaunchConfig(64 if _has_wgmma(stage.x) else 32, block_n, block_k, 4, 2, 528))]
     fuses_pass = not stage.epilogue.is_identity() or stage.reduction or geometry.reflect
     if in_channels % 16 == 0 and out_channels % 16 == 0 and fuses_pass and not folds_mirrors:
         routes.append(Route("gemm", LaunchConfig(128, _round_block(out_channels, 128), 64, 8, 3)))
@@ -65,8 +70,12 @@ def list_weight_gradient_routes(problem: WeightGradient) -> list[Route]:
     is_narrow = in_channels <= MAX_ROW_CHANNELS and out_channels <= 2 * MAX_ROW_CHANNELS
     if not (is_narrow and cdiv(size, problem.geometry.stride) <= MAX_ROW_TAPS and _supports_products(problem.x)):
         return [Route("cudnn")]
-    block_k, block_n = _round_block(in_channels * size, 64), _round_block(out_channels, 64)
+    block_k, has_wgmma = _round_block(in_channels * size, 64), _has_wgmma(problem.x)
     row_count = size * cdiv(size * in_channels, block_k) * block_k  # of all accumulators together
-    warp_count = 4 if row_count * block_n <= 128 * MAX_GRADIENT_REGISTERS else 8
-    block_n = block_n if row_count * block_n <= 256 * MAX_GRADIENT_REGISTERS else block_n // 2
-    return [Route("cudnn"), Route("row", LaunchConfig(64, block_n, block_k, warp_count, 2, 1056 // warp_count))]
+    register_count = MAX_GRADIENT_REGISTERS if has_wgmma else MAX_GRADIENT_REGISTERS // 2
+    block_n = _round_block(out_channels, 64)
+    warp_count = 4 if has_wgmma and row_count * block_n <= 128 * register_count else 8
+    while row_count * block_n > 256 * register_count:
+        block_n //= 2
+    config = LaunchConfig(64 if has_wgmma else 32, block_n, block_k, warp_count, 2, 1056 // warp_count)
+    return [Route("cudnn"), Route("row", config)]
