@@ -35,7 +35,7 @@ def specialize_launch(kernel: Any, args: tuple[Any, ...], config: dict[str, Any]
     for parameter in kernel.params:
         if parameter.name in options and not parameter.is_constexpr:
             options[parameter.name] = _generalize(options[parameter.name], not parameter.do_not_specialize)
-    return Specialization(f"{kernel.fn.__module__}:{kernel.fn.__name__}", tuple(options.items()))
+    return Specialization(f"{kernel.fn.__module__}:{kernel.fn.__name__}", tuple(sorted(options.items())))
 
 
 def _generalize(value: Any, specializes: bool) -> Any:

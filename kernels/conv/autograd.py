@@ -57,7 +57,8 @@ def run_with_box(stage: Stage) -> tuple[Tensor, Tensor, Tensor]:
         y = run_stage(Stage(stage.x, [length + 1 for length in stage.size], stage.filter, stage.geometry, prologue))[0]
         return run_stage(stage._replace(x=y, filter=None, geometry=BOX_ADJOINT, activation=remaining))
     x, _, pooled = apply_box(stage.x, prologue, stage.pool)
-    return *run_stage(stage._replace(x=x, activation=remaining, pool=False))[:2], pooled
+    output, reduced, _ = run_stage(stage._replace(x=x, activation=remaining, pool=False))
+    return output, reduced, pooled
 
 
 def compute_input_gradient(
@@ -125,8 +126,7 @@ class FusedConv(torch.autograd.Function):
         return_skip: bool,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         activation = _make_activation(options, statistics, scale, shift, addend, slope)
-        scales = {"output_scale": options.output_scale, "residual_scale": options.residual_scale}
-        epilogue = Epilogue(bias=bias, residual=residual, output_slope=options.output_slope, **scales)
+        epilogue = Epilogue(bias, None, residual, options.output_scale, options.residual_scale, options.output_slope)
         size, filter_, geometry = list(x.shape[2:]), None, Geometry()
         if weight is not None:
             size, geometry = get_output_size(x, weight, options), get_geometry(weight, options)
@@ -181,10 +181,8 @@ class FusedConv(torch.autograd.Function):
         if needs_grad[2] and not fuses_bias:
             gradients[2] = _multiply(grad.sum((0, 2, 3), dtype=torch.float32), options.output_scale)
         if needs_grad[7] and ctx.upsamples_residual:
-            epilogue = Epilogue(output_scale=4 * options.residual_scale)
-            gradients[7] = run_stage(Stage(grad, [size[0] // 2, size[1] // 2], None, AVERAGE_POOL, epilogue=epilogue))[
-                0
-            ]
+            size, epilogue = [size[0] // 2, size[1] // 2], Epilogue(output_scale=4 * options.residual_scale)
+            gradients[7] = run_stage(Stage(grad, size, None, AVERAGE_POOL, epilogue=epilogue))[0]
         elif needs_grad[7]:
             gradients[7] = _multiply(grad, options.residual_scale)
         return tuple(gradients)

@@ -264,10 +264,10 @@ def fused_conv2d_input(
     if _select_conv_backend(x, max(x[0].numel(), grad[0].numel()), "auto").backend == "torch":
         result = fallback.compute_input_gradient(grad, x, weight, options, skip_grad)
     else:
-        maps, activation = (to_channels_last(grad), to_channels_last(x)), Activation(slope=negative_slope)
+        tensors = to_channels_last(grad), to_channels_last(x), autograd.prepare_filter(weight, options, grad.dtype)
         skip_grad = None if skip_grad is None else to_channels_last(skip_grad)
-        layer = autograd.prepare_filter(weight, options, grad.dtype), get_geometry(weight, options), options
-        result = autograd.compute_input_gradient(*maps, *layer, activation, skip_grad)[0]
+        geometry, activation = get_geometry(weight, options), Activation(slope=negative_slope)
+        result = autograd.compute_input_gradient(*tensors, geometry, options, activation, skip_grad)[0]
     return result.contiguous(memory_format=_infer_memory_format(x, weight))
 
 

@@ -64,7 +64,7 @@ def make_autotune_key(value: Any) -> Any:
 
 
 def run_cudnn_conv(stage: Stage, _: LaunchConfig) -> Results:
-    assert stage.filter is not None
+    filter_: Any = stage.filter
     if stage.geometry.transposed:
         (stage, pooled), padding = _run_prologue(stage), stage.geometry.padding
         # The adjoint of a reflection needs the gradient of the padded map, whose mirrors the last pass sums.
@@ -74,10 +74,10 @@ def run_cudnn_conv(stage: Stage, _: LaunchConfig) -> Results:
         stride, padding = stage.geometry.stride, padding - last_geometry.padding
         overlap = stage.geometry.kernel_size - stride - 2 * stage.geometry.padding
         extra = [out - length * stride - overlap for out, length in zip(stage.size, stage.x.shape[2:], strict=True)]
-        y = F.conv_transpose2d(stage.x, stage.filter, None, stride, padding, extra)
+        y = F.conv_transpose2d(stage.x, filter_, None, stride, padding, extra)
     else:
         (stage, pooled), last_geometry = _run_prologue(stage, pads=True), Geometry()
-        y = F.conv2d(stage.x, stage.filter, None, stage.geometry.stride, stage.geometry.padding)
+        y = F.conv2d(stage.x, filter_, None, stage.geometry.stride, stage.geometry.padding)
     stage = stage._replace(x=y.contiguous(memory_format=torch.channels_last), filter=None, geometry=last_geometry)
     if last_geometry.reflect or not stage.epilogue.is_identity():
         return *run_window(stage)[:2], pooled

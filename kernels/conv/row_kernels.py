@@ -48,7 +48,7 @@ def locate_window(
     for chunk in tl.static_range(CHUNKS):
         tap, c = locate_chunk(chunk, C, BLOCK_K)
         x, mask = pad_index(first_x[:, None] + tap[None, :], W, REFLECT)
-        chunks += ((x * C + c[None, :], mask & (tap < tap_count)[None, :], load_affine(Act, n, c, C)),)
+        chunks += ((x * C + c[None, :], mask & (tap < tap_count)[None, :], load_affine(Act, n, c, C)),)  # type: ignore
     return chunks
 
 
@@ -98,7 +98,7 @@ def row_conv_kernel(
         tap_y = tl.full([BLOCK_K], item // CHUNKS, tl.int32)
         tap = (first_y + tap_y * TAP_STEP) * KERNEL + first_x + tap_x * TAP_STEP
         mask = ((tap_x < taps_x) & (tap_y < taps_y))[:, None] & (out_c < OUT_C)[None, :]
-        filters += (tl.load(Filter + locate_filter(tap, c, out_c, C, OUT_C, KERNEL, TRANSPOSED), mask, 0.0),)
+        filters += (tl.load(Filter + locate_filter(tap, c, out_c, C, OUT_C, KERNEL, TRANSPOSED), mask, 0.0),)  # type: ignore
 
     bias, affine, out_x = load_bias(Epilogue, out_c, OUT_C), load_affine(OutAct, n, out_c, OUT_C), x * PHASES + phase_x
     zero = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)

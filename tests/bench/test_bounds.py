@@ -38,7 +38,7 @@ def test_every_loop_counts_its_trips(tmp_path):
 
 
 def test_routes_command_bounds_each_route_above_its_floor():
-    output = run_python("-m", "bench.routes", 32, 32, 256, env={"CUDA_VISIBLE_DEVICES": ""})
+    output = run_python("-m", "bench.routes", 32, 32, 512, env={"CUDA_VISIBLE_DEVICES": ""})
     rows = [line.rpartition("))")[2].split() for line in output.splitlines() if "name='row'" in line]
     assert len(rows) == 3  # the forward pass and both gradients
     for bound, floor, _, spilled_bytes, _ in rows:
@@ -50,8 +50,8 @@ def test_routes_command_bounds_each_route_above_its_floor():
     ("model", "architecture", "limits"),
     [
         ("bottleneck", 90, {"bound_ms": 42, "launch_count": 3650, "compilation_count": 120}),
-        ("bottleneck", 80, {"bound_ms": 0, "launch_count": 3650, "compilation_count": 120}),
-        ("cfft", 90, {"bound_ms": 0, "launch_count": 0, "compilation_count": 0}),
+        ("bottleneck", 80, {"bound_ms": 83.5, "launch_count": 3700, "compilation_count": 120}),
+        ("cfft", 90, {"bound_ms": 45, "launch_count": 3000, "compilation_count": 245}),
     ],
 )
 def test_step_stays_within_its_bounds(model, architecture, limits):

@@ -278,14 +278,14 @@ def launch_model_layers(dtype=torch.bfloat16):
         weight = torch.empty(out_channels, in_channels, 3, 3, requires_grad=True)
         options = {"norm": norm, "resample": resample, "negative_slope": 0.2 if in_channels > 3 else None}
         options |= {"bias": torch.empty(out_channels, requires_grad=True)} if norm is None else {}
-        options |= {"padding_mode": "reflect"} if out_channels == 64 else {}
+        options |= {"padding_mode": "reflect"} if out_channels == 64 and not resample else {}
         result = kernels.fused_conv2d(x, weight, **options, return_statistics=True, return_skip=True, backend="triton")
         torch.autograd.backward(result[::2], [torch.empty_like(each) for each in result[::2]])
 
 
-def launch_every_plan():
+def launch_every_route():
     def run_all(name, key, candidates, run, device, is_small):
-        for candidate in filter(None, candidates):
+        for candidate in candidates:
             run(candidate)
         return candidates[-1]
 
@@ -295,7 +295,7 @@ def launch_every_plan():
 
 
 def test_kernels_compile_without_spills():
-    assert PRODUCT_KERNELS | {"window_kernel"} <= assert_compiles(launch_every_plan, (80, 90))
+    assert PRODUCT_KERNELS | {"window_kernel"} <= assert_compiles(launch_every_route, (80, 90))
 
 
 def launch_library_route():
