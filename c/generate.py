@@ -44,7 +44,7 @@ def iterate_variants(dtype: str, architecture: int) -> Iterator[Variant]:
         ("offset", "eps", "slope"), "fp32"
     )
     norm |= dict.fromkeys(("FINAL", "REDUCE", "SILU"), False)
-    norm |= {"FACTOR": 1, "UPSAMPLE": 1, "NORM": spade_kernels.PRECOMPUTED.value}
+    norm |= {"ALIGN": 1, "FACTOR": 1, "UPSAMPLE": 1, "NORM": spade_kernels.PRECOMPUTED.value}
 
     def make_norm_variant(family: str, kernel: Any, width: int = NORM_BLOCK_C, **constants: int) -> Variant:
         tile = instance_kernels.TILE_NUMEL // width

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from . import autotune
 
-MIN_TUNED_NUMEL = 2**19  # smaller problems take about as long as a launch, whatever the configuration
+MIN_TUNED_NUMEL = 2**22  # a pass over fewer elements takes a few microseconds, like any launch
+PRODUCTS_PER_ELEMENT = 256  # about as many multiply-adds as a GPU computes in the time of an element's memory traffic
 
 type LaunchHandler = Callable[[Any, tuple[int, ...], tuple[Any, ...], dict[str, Any]], None]
 
@@ -45,22 +46,26 @@ def launch_kernel(kernel: Any, grid: tuple[int, ...], /, *args: Any, **config: A
 
 
 def select_launch_config[Config](
-    name: str, args: Sequence[Any], candidates: Sequence[Config], run: Callable[[Config], Any]
+    name: str, args: Sequence[Any], candidates: Sequence[Config], run: Callable[[Config], Any], product_count: int = 0
 ) -> Config:
     """Return the fastest of `candidates` for an operator's `args`, or the first if its first argument is small.
 
-    `run` must allocate new outputs on every call, because the candidates' outputs are compared.
+    `run` must allocate new outputs on every call, because the candidates' outputs are compared. Each element of the
+    first argument takes part in `product_count` multiply-adds.
     """
     key = tuple((tuple(x.shape), x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in args)
-    return autotune.select_config(
-        name, key, candidates, run, args[0].device, is_small=args[0].numel() < MIN_TUNED_NUMEL
-    )
+    is_small = args[0].numel() * max(1, product_count / PRODUCTS_PER_ELEMENT) < MIN_TUNED_NUMEL
+    return autotune.select_config(name, key, candidates, run, args[0].device, is_small=is_small)
 
 
 def run_tuned[Config, Outputs](
-    name: str, args: Sequence[Any], candidates: Sequence[Config], run: Callable[[Config], Outputs]
+    name: str,
+    args: Sequence[Any],
+    candidates: Sequence[Config],
+    run: Callable[[Config], Outputs],
+    product_count: int = 0,
 ) -> Outputs:
-    return run(select_launch_config(name, args, candidates, run))
+    return run(select_launch_config(name, args, candidates, run, product_count))
 
 
 def get_memory_format(x: Tensor) -> torch.memory_format:

@@ -253,7 +253,7 @@ def get_candidate_configs(q: Tensor, token_count: int, backward: bool, is_biased
         return [default | {"num_stages": 1}, default | {"num_stages": 2, "num_warps": 8 if capability < 90 else 4}]
     if capability < 80 or q.element_size() != 2 or default["BLOCK_D"] > 32 or token_count <= 128:
         return [default]
-    alternatives = [(128, 32, 4), (128, 64, 8)] if backward else [(64, 64, 4), (128, 128, 8), (64, 128, 4)]
+    alternatives = [(128, 32, 4)] if backward else [(64, 64, 4), (128, 128, 8)]  # each with another tile per warp
     return [default] + [default | {"BLOCK_M": m, "BLOCK_N": n, "num_warps": warps} for m, n, warps in alternatives]
 
 

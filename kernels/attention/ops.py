@@ -37,7 +37,7 @@ def _run_forward(
         return out, lse
 
     candidates = kernels.get_candidate_configs(q, h * w, False, bias is not None or any(shift))
-    return run_tuned("window_attention", (q, h, w, bias, shift), candidates, run)
+    return run_tuned("window_attention", (q, h, w, bias, shift), candidates, run, h * w)
 
 
 def _run_backward(
@@ -54,7 +54,7 @@ def _run_backward(
         return grads
 
     candidates = kernels.get_candidate_configs(q, h * w, True, bias is not None or any(shift))
-    return run_tuned("window_attention_backward", (q, h, w, bias, shift, needs_bias_grad), candidates, run)
+    return run_tuned("window_attention_backward", (q, h, w, bias, shift, needs_bias_grad), candidates, run, h * w)
 
 
 @register_operator(

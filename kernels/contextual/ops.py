@@ -146,7 +146,7 @@ def compute_max_affinity(
     """Return each row's or each column's largest affinity first. `keep` also saves what the gradient needs."""
     args = u, v, bandwidth, epsilon, by_column, triton, half, keep
     numel = select_launch_config(
-        "contextual_affinity", args, _get_block_sizes(u), lambda n: _reduce_blocks(n, *args)[0]
+        "contextual_affinity", args, _get_block_sizes(u), lambda n: _reduce_blocks(n, *args)[0], v.shape[1]
     )
     return _reduce_blocks(numel, *args)
 

@@ -68,7 +68,7 @@ def compute_input_gradient(
     geometry: Geometry,
     options: ConvOptions,
     activation: Activation,
-    skip_grad: Tensor | None,
+    skip_grad: Tensor | None = None,
     needs_sums: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of `x` and of the activation's input, and the `(N, 2 or 3, C)` parameter gradients.
@@ -120,6 +120,7 @@ class FusedConv(torch.autograd.Function):
         slope: Tensor | None,
         addend: Tensor | None,
         residual: Tensor | None,
+        residual_weight: Tensor | None,
         statistics: Tensor | None,
         options: ConvOptions,
         return_statistics: bool,
@@ -133,10 +134,14 @@ class FusedConv(torch.autograd.Function):
             filter_ = prepare_filter(weight, options, x.dtype)
         reduction, pool = "statistics" if return_statistics else "", return_skip and options.resample == "down"
         stage = Stage(x, size, filter_, geometry, activation, epilogue, reduction, options.eps, pool)
+        if residual_weight is not None:
+            stage = stage._replace(epilogue=epilogue._replace(residual=None), shortcut=residual)
+            stage = stage._replace(shortcut_filter=prepare_filter(residual_weight, options, x.dtype))
         output, reduced, pooled = run_stage(stage) if options.resample is None else run_with_box(stage)
-        # Saving the residual would keep it alive only for second derivatives, in which it is linear.
+        # Without a weight, the residual is not saved: the output is linear in it.
+        inputs = x, weight, bias, scale, shift, slope, addend, stage.shortcut, residual_weight
         saved_output = None if options.output_slope is None else output
-        ctx.save_for_backward(x, weight, bias, scale, shift, slope, addend, statistics, saved_output, filter_)
+        ctx.save_for_backward(*inputs, statistics, saved_output, filter_, stage.shortcut_filter)
         ctx.options, ctx.geometry = options, geometry
         ctx.upsamples_residual = residual is not None and list(residual.shape[2:]) != size
         if return_statistics:
@@ -148,12 +153,12 @@ class FusedConv(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: Tensor | None, skip_grad: Tensor | None) -> tuple[Any, ...]:
-        x, weight, bias, scale, shift, slope, addend, statistics, output, filter_ = ctx.saved_tensors
+        *inputs, statistics, output, filter_, shortcut_filter = ctx.saved_tensors
+        x, weight, _, scale, shift, slope, addend, shortcut, shortcut_weight = inputs
         options, needs_grad = ctx.options, ctx.needs_input_grad
         if grad is None:  # only the skip tensor was used
             grad = x.new_zeros((len(x), len(weight), *get_output_size(x, weight, options)))
         if torch.is_grad_enabled():
-            inputs = x, weight, bias, scale, shift, slope, addend
             return *_differentiate_with_graph(ctx, inputs, output, grad, skip_grad), None, None, None, None
 
         grad, size = to_channels_last(grad), list(grad.shape[2:])
@@ -161,7 +166,7 @@ class FusedConv(torch.autograd.Function):
             activation, epilogue = Activation(slope=options.output_slope), Epilogue(activation_input=output)
             grad = run_stage(Stage(grad, size, activation=activation, epilogue=epilogue))[0]
         activation = _make_activation(options, statistics, scale, shift, addend, slope)
-        gradients: list[Tensor | None] = [None] * 12
+        gradients: list[Tensor | None] = [None] * 13
         filter_grad = grad
         if options.resample == "up" and ctx.geometry.kernel_size == 3:
             filter_grad = apply_box(grad)[0]
@@ -180,7 +185,11 @@ class FusedConv(torch.autograd.Function):
             gradients[2] = bias_grad if fuses_bias else None
         if needs_grad[2] and not fuses_bias:
             gradients[2] = _multiply(grad.sum((0, 2, 3), dtype=torch.float32), options.output_scale)
-        if needs_grad[7] and ctx.upsamples_residual:
+        if needs_grad[8]:
+            gradients[8] = compute_weight_gradient(grad, shortcut, shortcut_weight, options, IDENTITY, False)[0]
+        if needs_grad[7] and shortcut is not None:
+            gradients[7] = compute_input_gradient(grad, shortcut, shortcut_filter, Geometry(), options, IDENTITY)[0]
+        elif needs_grad[7] and ctx.upsamples_residual:
             size, epilogue = [size[0] // 2, size[1] // 2], Epilogue(output_scale=4 * options.residual_scale)
             gradients[7] = run_stage(Stage(grad, size, None, AVERAGE_POOL, epilogue=epilogue))[0]
         elif needs_grad[7]:
@@ -214,21 +223,22 @@ def _split_sums(sums: Tensor, parameters: tuple[Any, ...], needs_grad: tuple[boo
 
 
 def _differentiate_with_graph(
-    ctx: Any, inputs: tuple[Any, ...], output: Tensor | None, grad: Tensor, skip_grad: Tensor | None
+    ctx: Any, inputs: list[Any], output: Tensor | None, grad: Tensor, skip_grad: Tensor | None
 ) -> list[Tensor | None]:
-    """Return the gradients of `inputs` and of the residual from the formula, for `create_graph=True`."""
+    """Return the gradients of `inputs` from the formula, for `create_graph=True`."""
     options = ctx.options
     if output is not None:
         grad = torch.where(output > 0, grad, grad * options.output_slope)
 
     linear_options = options._replace(output_slope=None)
     gradients: list[Tensor | None] = [None] * len(inputs)
-    if any(ctx.needs_input_grad[:7]):
+    if any(x is not None and x.requires_grad for x in inputs):
         gradients = differentiate_reference(
             lambda *x: reference.fused_conv2d(ConvInputs(*x), linear_options), inputs, grad
         )
     if skip_grad is not None and gradients[0] is not None:
         gradients[0] = gradients[0] + reference.backpropagate_skip(skip_grad, inputs[0], options)
-    if ctx.needs_input_grad[7] and ctx.upsamples_residual:
-        grad = 4 * torch.nn.functional.avg_pool2d(grad, 2)
-    return [*gradients, grad * options.residual_scale if ctx.needs_input_grad[7] else None]
+    if ctx.needs_input_grad[7] and inputs[7] is None:
+        grad = 4 * torch.nn.functional.avg_pool2d(grad, 2) if ctx.upsamples_residual else grad
+        gradients[7] = grad * options.residual_scale
+    return gradients

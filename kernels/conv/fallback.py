@@ -26,7 +26,7 @@ mark_cpu_region = partial(mark_region, devices=("cpu",))
 
 
 def fused_conv2d(inputs: ConvInputs, options: ConvOptions) -> Tensor:
-    x, weight, bias, scale, shift, slope, addend, residual = inputs
+    x, weight, bias, scale, shift, slope, addend, residual, _ = inputs
     if options.norm is not None:
         is_fused = options.negative_slope is not None and addend is None
         x = _normalize(x, scale, shift, options.norm == "adain", options.eps, options.negative_slope if is_fused else 1)

@@ -10,6 +10,7 @@ from ..self_check import SelfCheckCase, register_cases
 from ..validation import check_choice, check_feature_map, check_floating_point, check_tensor
 from . import autograd, fallback, ops, reference
 from .autograd import to_channels_last
+from .routes import MAX_ROW_CHANNELS
 from .specs import Activation, ConvInputs, ConvOptions, get_geometry, get_output_size
 
 MAX_SAMPLE_NUMEL = 2**30  # indices within one sample are 32-bit, and padding must fit too
@@ -73,6 +74,7 @@ def _select_fused_conv2d_backend(
     shift: Tensor | None,
     negative_slope: float | Tensor | None,
     residual: Tensor | None,
+    residual_weight: Tensor | None,
     padding_mode: str,
     norm: str | None,
     eps: float,
@@ -91,7 +93,11 @@ def _select_fused_conv2d_backend(
     if residual is not None:
         shape = check_floating_point(operator, "residual", residual).shape
         factor = 2 if [2 * length for length in shape[2:]] == [height, width] else 1
-        check_tensor(operator, "residual", residual, (x.shape[0], len(weight), height // factor, width // factor), x)
+        channels = len(weight) if residual_weight is None or len(shape) < 2 else shape[1]
+        check_tensor(operator, "residual", residual, (x.shape[0], channels, height // factor, width // factor), x)
+    if residual_weight is not None:
+        shape = check_floating_point(operator, "residual", residual).shape
+        check_tensor(operator, "residual_weight", residual_weight, (len(weight), shape[1], 1, 1), x)
     if output_slope is not None and not output_slope >= 0:
         raise ValueError(f"{operator}: output_slope must be zero or more, not {output_slope}")
     return _select_conv_backend(x, max(x.shape[1] * x.shape[2] * x.shape[3], len(weight) * height * width), backend)
@@ -115,6 +121,7 @@ def fused_conv2d(
     stride: int = 1,
     resample: str | None = None,
     residual_scale: float | None = None,
+    residual_weight: Tensor | None = None,
     output_slope: float | None = None,
     return_statistics: bool = False,
     return_skip: bool = False,
@@ -130,6 +137,7 @@ def fused_conv2d(
       `statistics` that the call which produced `x` returned, with the same `eps`, to save a pass over `x`.
     - `resample="down"` averages the convolution's output over 2×2 cells, and `"up"` upsamples its input by two.
     - `residual_scale` replaces `output_scale` for the residual, and `output_slope` appends a leaky ReLU.
+    - `residual_weight`, of shape `(K, R, 1, 1)`, is a 1×1 convolution of a `residual` with `R` channels.
     - With `return_statistics` or `return_skip`, the result is a `ConvResult`. Its `statistics` are None on the PyTorch
       backend. Its `skip` is `x`, averaged over 2×2 cells if `resample="down"`, for a shortcut whose gradient is then
       added without a separate pass.
@@ -137,7 +145,7 @@ def fused_conv2d(
     The result has the dtype of `x` or of autocast, and is channels-last if `x` or `weight` is. Differentiable to any
     order.
     """
-    tensors = x, weight, bias, scale, shift, negative_slope, residual
+    tensors = x, weight, bias, scale, shift, negative_slope, residual, residual_weight
     choice = _select_fused_conv2d_backend(
         *tensors, padding_mode, norm, eps, statistics, stride, resample, output_slope, backend
     )
@@ -148,7 +156,13 @@ def fused_conv2d(
         slope, float(output_scale), padding_mode, norm, eps, stride, resample, residual_scale, output_slope
     )
     x = x.to(get_autocast_dtype(x))
-    inputs = ConvInputs(x, weight, bias, scale, shift, slope_tensor, None, residual)
+    if residual is not None and residual_weight is not None:
+        residual = residual.to(x.dtype)
+        is_foldable = choice.backend == "triton" and residual.shape == x.shape and weight.shape[-1] % 2 and stride == 1
+        if not is_foldable or resample or residual_scale != output_scale or x.shape[1] > MAX_ROW_CHANNELS:
+            residual = fused_conv2d(residual, residual_weight, output_scale=residual_scale, backend=backend)
+            options, residual_weight = options._replace(residual_scale=1.0), None  # passes its gradient on unchanged
+    inputs = ConvInputs(x, weight, bias, scale, shift, slope_tensor, None, residual, residual_weight)
     result = _run(inputs, statistics, options, return_statistics, return_skip, choice.backend)
     return result if return_statistics or return_skip else result.output
 
@@ -211,12 +225,12 @@ def _run(
     return_skip: bool,
     backend: str,
 ) -> ConvResult:
-    x, weight, bias, scale, shift, slope, addend, residual = inputs
+    x, weight, bias, scale, shift, slope, addend, residual, residual_weight = inputs
     is_empty, memory_format = x.numel() == 0, _infer_memory_format(x, weight)
     # An export keeps only standard operators, which are differentiable. PyTorch 2.11 also reports one under Dynamo.
     if backend == "torch" or is_empty or (torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()):
-        evaluate = reference.fused_conv2d if is_empty or options.output_scale == 0 else fallback.fused_conv2d
-        output = evaluate(inputs, options)
+        needs_formula = is_empty or options.output_scale == 0 or residual_weight is not None
+        output = (reference if needs_formula else fallback).fused_conv2d(inputs, options)
         output = output if torch.compiler.is_exporting() else output.contiguous(memory_format=memory_format)
         return ConvResult(output, None, reference.compute_skip(x, options) if return_skip else None)
     dense = to_channels_last(x)
@@ -225,7 +239,8 @@ def _run(
         statistics = None
     elif statistics is None:
         statistics = autograd.compute_statistics(dense, options.eps)
-    tensors = dense, weight, None if bias is None else bias.contiguous(), scale, shift, slope, addend, residual
+    bias = None if bias is None else bias.contiguous()
+    tensors = dense, weight, bias, scale, shift, slope, addend, residual, residual_weight
     statistics = None if statistics is None else statistics.float().contiguous()
     fuses_skip = return_skip and dense is x  # the skip tensor of a copy would have another layout than `x`
     output, statistics, skip = autograd.FusedConv.apply(*tensors, statistics, options, return_statistics, fuses_skip)
@@ -372,6 +387,7 @@ _TANGENT_SHAPES = {"x": (3, 16, 12, 14), "tangent": (2, 16, 12, 14), "sample_wei
 for _shapes, _options in (
     (_SHAPES, {"norm": "adain", "negative_slope": 0.2, "resample": "down"}),
     (_SHAPES | {"residual": (2, 32, 6, 5)}, {"padding_mode": "reflect"}),
+    (_SHAPES | {"residual": (2, 16, 12, 10), "residual_weight": (32, 16, 1, 1)}, {"padding_mode": "reflect"}),
     ({"x": (1, 80, 12, 10), "weight": (80, 80, 3, 3), "bias": (80,)}, {"negative_slope": 0.2}),
 ):
     # Candidate 0 is cuDNN between Triton passes, and candidate 1 the Triton kernel for the layer's width.

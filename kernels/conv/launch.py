@@ -79,6 +79,9 @@ def run_cudnn_conv(stage: Stage, _: LaunchConfig) -> Results:
         (stage, pooled), last_geometry = _run_prologue(stage, pads=True), Geometry()
         y = F.conv2d(stage.x, filter_, None, stage.geometry.stride, stage.geometry.padding)
     stage = stage._replace(x=y.contiguous(memory_format=torch.channels_last), filter=None, geometry=last_geometry)
+    if stage.shortcut is not None and stage.shortcut_filter is not None:
+        rows, shortcut_rows = (x.movedim(1, 3).flatten(0, 2) for x in (stage.x, stage.shortcut))
+        rows.addmm_(shortcut_rows, stage.shortcut_filter.flatten(1).T)
     if last_geometry.reflect or not stage.epilogue.is_identity():
         return *run_window(stage)[:2], pooled
     return stage.x, run_window(stage._replace(reduction="statistics_only"))[1] if stage.reduction else None, pooled
@@ -96,10 +99,9 @@ def run_row_conv(stage: Stage, config: LaunchConfig) -> Results:
     size, copy_count = [cdiv(length, phases) for length in stage.size], len(stage.x) * phases**2
     strip_height, strip_count = _divide_into_strips(size, copy_count * cdiv(out_channels, config.block_n), config)
     arguments = _get_config_arguments(config) | {"Filter": stage.filter, "OUT_C": out_channels}
+    arguments |= {"Shortcut": stage.shortcut, "ShortcutFilter": stage.shortcut_filter, "strip_height": strip_height}
     kernel, tile_count = row_kernels.row_conv_kernel, phases**2 * strip_count
-    return passes.launch_stage(
-        kernel, stage, tile_count, strip_height=strip_height, STAGES=config.stage_count, **arguments
-    )
+    return passes.launch_stage(kernel, stage, tile_count, STAGES=config.stage_count, **arguments)
 
 
 def run_cudnn_weight_gradient(problem: WeightGradient, _: LaunchConfig) -> tuple[Tensor, Tensor | None]:

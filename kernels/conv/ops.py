@@ -82,7 +82,8 @@ def _allocate_weight_gradients(problem: WeightGradient) -> tuple[Tensor, Tensor]
 def _count_stage_flops(stage: Any) -> int:
     """Here and in the next function, each tensor is replaced by its shape."""
     size = stage.x[2:] if stage.geometry.transposed else stage.size
-    return 0 if stage.filter is None else 2 * stage.x[0] * math.prod(size) * math.prod(stage.filter)
+    filters = (shape for shape in (stage.filter, stage.shortcut_filter) if shape is not None)
+    return 2 * stage.x[0] * math.prod(size) * sum(map(math.prod, filters))
 
 
 def _count_weight_gradient_flops(problem: Any) -> int:

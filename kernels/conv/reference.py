@@ -21,7 +21,7 @@ def reflect_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride
 
 
 def apply_activation(inputs: ConvInputs, options: ConvOptions) -> Tensor:
-    x, _, _, scale, shift, slope, addend, _ = inputs
+    x, _, _, scale, shift, slope, addend, *_ = inputs
     z = normalize(upcast_to_fp32(x), options.norm and "instance", options.eps)
     if scale is not None:
         z = z * (upcast_to_fp32(scale) + (options.norm == "adain"))[..., None, None]
@@ -35,7 +35,7 @@ def apply_activation(inputs: ConvInputs, options: ConvOptions) -> Tensor:
 
 
 def fused_conv2d(inputs: ConvInputs, options: ConvOptions) -> Tensor:
-    x, weight, bias, residual = inputs.x, inputs.weight, inputs.bias, inputs.residual
+    x, weight, bias, *_, residual, residual_weight = inputs
     y = apply_activation(inputs, options)
     if weight is None:
         return y
@@ -48,6 +48,7 @@ def fused_conv2d(inputs: ConvInputs, options: ConvOptions) -> Tensor:
         y = F.conv2d(y, weight, bias, options.stride, (weight.shape[-1] - 1) // 2)
     y = y * options.output_scale
     if residual is not None:
+        residual = residual if residual_weight is None else F.conv2d(residual, residual_weight.to(x.dtype))
         is_smaller = residual.shape[2:] != y.shape[2:]
         y = y + (F.interpolate(residual, scale_factor=2) if is_smaller else residual) * options.residual_scale
     return (y if options.output_slope is None else F.leaky_relu(y, options.output_slope)).to(x.dtype)

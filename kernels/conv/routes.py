@@ -60,7 +60,7 @@ def list_conv_routes(stage: Stage) -> list[Route]:
         block_n = _round_block(out_channels, 32 if stage.reduction or tap_count * in_channels > 192 else 64)
         return [*routes, Route("row", LaunchConfig(64 if _has_wgmma(stage.x) else 32, block_n, block_k, 4, 2, 528))]
     fuses_pass = not stage.epilogue.is_identity() or stage.reduction or geometry.reflect
-    if in_channels % 16 == 0 and out_channels % 16 == 0 and fuses_pass and not folds_mirrors:
+    if in_channels % 16 == 0 and out_channels % 16 == 0 and fuses_pass and not folds_mirrors and stage.shortcut is None:
         routes.append(Route("gemm", LaunchConfig(128, _round_block(out_channels, 128), 64, 8, 3)))
     return routes
 

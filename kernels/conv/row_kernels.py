@@ -68,11 +68,10 @@ def add_product(accumulators: T, INDEX: tl.constexpr, a: T, b: T) -> T:
 
 @triton.jit(do_not_specialize=["H", "W", "out_H", "out_W", "strip_height"])
 def row_conv_kernel(
-    X: T, Filter: T, Out: T, Act: T, OutAct: T, Epilogue: T, H: T, W: T, out_H: T, out_W: T, strip_height: T,
-    C: tl.constexpr, OUT_C: tl.constexpr, KERNEL: tl.constexpr, STRIDE: tl.constexpr, PAD: tl.constexpr,
-    REFLECT: tl.constexpr, TRANSPOSED: tl.constexpr, RESIDUAL_SHIFT: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    STAGES: tl.constexpr,
+    X: T, Filter: T, Shortcut: T, ShortcutFilter: T, Out: T, Act: T, OutAct: T, Epilogue: T, H: T, W: T, out_H: T,
+    out_W: T, strip_height: T, C: tl.constexpr, OUT_C: tl.constexpr, KERNEL: tl.constexpr, STRIDE: tl.constexpr,
+    PAD: tl.constexpr, REFLECT: tl.constexpr, TRANSPOSED: tl.constexpr, RESIDUAL_SHIFT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
     """With `REFLECT` and `TRANSPOSED`, which need a 3×3 filter, the padding's gradient is added to its mirror's."""
     PHASES: tl.constexpr = STRIDE if TRANSPOSED else 1
@@ -99,12 +98,18 @@ def row_conv_kernel(
         tap = (first_y + tap_y * TAP_STEP) * KERNEL + first_x + tap_x * TAP_STEP
         mask = ((tap_x < taps_x) & (tap_y < taps_y))[:, None] & (out_c < OUT_C)[None, :]
         filters += (tl.load(Filter + locate_filter(tap, c, out_c, C, OUT_C, KERNEL, TRANSPOSED), mask, 0.0),)  # type: ignore
+    if Shortcut is not None:  # `OutAct` is then the identity
+        shortcut_chunk, c = locate_window(x, 1, OutAct, n, W, C, False, 1, BLOCK_K)[0], tl.arange(0, BLOCK_K)[:, None]
+        shortcut_filter = tl.load(ShortcutFilter + out_c[None, :] * C + c, (c < C) & (out_c < OUT_C)[None, :], 0.0)
 
     bias, affine, out_x = load_bias(Epilogue, out_c, OUT_C), load_affine(OutAct, n, out_c, OUT_C), x * PHASES + phase_x
     zero = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     pending, totals = (zero,) * (DEPTH - 1), (zero, zero, zero)
     for i in tl.range(first_row, first_row + row_count + DEPTH - 1, num_stages=STAGES):
         rows = (zero,) + pending  # noqa: RUF005
+        if Shortcut is not None:
+            shortcut = load_chunk(Shortcut, shortcut_chunk, OutAct, n, i, H, W, C, False)
+            rows = add_product(rows, 0, shortcut, shortcut_filter)
         for r in tl.static_range(STEP):
             for chunk in tl.static_range(CHUNKS):
                 y = i * STEP + r + offset_y
@@ -142,8 +147,7 @@ def load_mirrors(
 def row_weight_gradient_kernel(
     X: T, Y: T, Partials: T, Sums: T, Act: T, OutAct: T, H: T, W: T, out_H: T, out_W: T, strip_height: T,
     C: tl.constexpr, OUT_C: tl.constexpr, KERNEL: tl.constexpr, STRIDE: tl.constexpr, PAD: tl.constexpr,
-    REFLECT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    STAGES: tl.constexpr,
+    REFLECT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
     """Correlate the filter's input side `X` with its output side `Y` over one strip, and sum `Y` for the bias.
 

@@ -22,6 +22,7 @@ class ConvInputs(NamedTuple):
     slope: Tensor | None = None
     addend: Tensor | None = None
     residual: Tensor | None = None
+    residual_weight: Tensor | None = None
 
 
 class ConvOptions(NamedTuple):
@@ -95,6 +96,7 @@ class Stage(NamedTuple):
 
     Its results are the output, the `reduction` and, if `pool`, the 2×2 average of `x`. The reduction is "statistics"
     of the output, "statistics_only", or "sums": the gradients of the activation's scale, shift and learned slope.
+    The 1×1 convolution of `shortcut`, which has the shape of `x`, is added before the epilogue.
     """
 
     x: Tensor
@@ -106,6 +108,8 @@ class Stage(NamedTuple):
     reduction: str = ""
     eps: float = 0.0
     pool: bool = False
+    shortcut: Tensor | None = None
+    shortcut_filter: Tensor | None = None
 
     def get_out_channels(self) -> int:
         return self.x.shape[1] if self.filter is None else self.filter.shape[int(self.geometry.transposed)]

@@ -27,9 +27,8 @@ def _compute_output(
     from .kernels import launch_forward, list_tiles
 
     inputs = x, hidden_weight, hidden_bias, output_weight, norm_weight, norm_bias, output_bias
-    return run_tuned(
-        "residual_mlp", inputs[:2], list_tiles(x), lambda tile: launch_forward(*inputs, eps=eps, tile=tile)
-    )
+    run = partial(launch_forward, *inputs, eps=eps)
+    return run_tuned("residual_mlp", inputs[:2], list_tiles(x), lambda tile: run(tile=tile), len(hidden_weight))
 
 
 def _allocate_input_gradient(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -51,7 +50,9 @@ def _compute_input_gradient(
 
     inputs = x, hidden_weight, hidden_bias, output_weight, norm_weight, norm_bias
     run = partial(launch_input_gradient, *inputs, grad=grad, eps=eps)
-    return run_tuned("residual_mlp_input_gradient", inputs[:2], list_tiles(x), lambda tile: run(tile=tile))
+    return run_tuned(
+        "residual_mlp_input_gradient", inputs[:2], list_tiles(x), lambda tile: run(tile=tile), len(hidden_weight)
+    )
 
 
 @register_operator(
@@ -66,7 +67,7 @@ def _compute_weight_gradients(
     from .kernels import launch_weight_gradient, list_tiles
 
     run = partial(launch_weight_gradient, x, hidden_weight, hidden_bias, output_weight, grad)
-    return run_tuned("residual_mlp_weight_gradient", (x, hidden_weight), list_tiles(x), run)
+    return run_tuned("residual_mlp_weight_gradient", (x, hidden_weight), list_tiles(x), run, len(hidden_weight))
 
 
 class ResidualMlp(torch.autograd.Function):

@@ -3,7 +3,7 @@
 A map is indexed as `(N, P, C)` with arbitrary strides, where P counts pixels. A program processes one *split* of
 `split_size` pixels for `BLOCK_C` channels of one sample, one tile at a time. If a split is the whole plane, one launch
 reduces and then writes; otherwise a separate launch reduces first. The grid is one-dimensional because its other axes
-are limited to 65,535. Offsets are 64-bit.
+are limited to 65,535. Offsets are 64-bit. `ALIGN` divides P, which lets the compiler vectorize over pixels.
 """
 
 from functools import partial
@@ -29,7 +29,7 @@ class Tile(NamedTuple):
     num_warps: int = 4
 
 
-TILES = (Tile(), Tile(2 * TILE_NUMEL), Tile(4 * TILE_NUMEL, 8))  # larger tiles keep more loads in flight
+TILES = (Tile(), Tile(2 * TILE_NUMEL))  # one or two loads in flight per thread
 
 
 @triton.jit
@@ -112,20 +112,20 @@ def load_pair(Pairs: T, row: T, c: T, C: T) -> tuple[T, T]:
 
 
 # fmt: off
-@triton.jit
+@triton.jit(do_not_specialize=["P"])
 def moments_kernel(
     X: T, x_n: T, x_c: T, x_p: T, Out: T, P: T, C: T, split_size: T, eps: T,
-    FINAL: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
+    FINAL: tl.constexpr, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:
     """Store each split's mean and its sum of squared deviations or, if `FINAL`, its reciprocal standard deviation."""
-    n, split, c, start, end = get_program_range(P, C, split_size, BLOCK_C)
+    n, split, c, start, end = get_program_range(P // ALIGN * ALIGN, C, split_size, BLOCK_C)
     mean, dispersion = _compute_moments(X + n * x_n, x_p, x_c, c, C, start, end, BLOCK_P)
     if FINAL:
         dispersion = tl.rsqrt(dispersion / P + eps)
     store_pair(Out, split, c, C, mean, dispersion)
 
 
-@triton.jit(do_not_specialize=["partial_count"])
+@triton.jit(do_not_specialize=["partial_count", "P", "C", "split_size"])
 def merge_kernel(
     Partials: T, Stats: T, partial_count: T, P: T, C: T, split_size: T, eps: T,
     BLOCK_PARTIALS: tl.constexpr, BLOCK_C: tl.constexpr, Counts: T = None,
@@ -159,15 +159,15 @@ def merge_kernel(
     store_pair(Stats, group, c, C, total_mean, tl.rsqrt(total_m2 / tl.sum(count, 0) + eps))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["P"])
 def instance_forward_kernel(
     X: T, x_n: T, x_c: T, x_p: T, Y: T, y_n: T, y_c: T, y_p: T,
     Gamma: T, gamma_n: T, gamma_c: T, Beta: T, beta_n: T, beta_c: T, Stats: T,
     P: T, C: T, split_size: T, offset: T, eps: T, slope: T,
-    REDUCE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, SILU: tl.constexpr = False,
+    REDUCE: tl.constexpr, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, SILU: tl.constexpr = False,
 ) -> None:
     """With `REDUCE`, a split is a whole plane, and `Stats` is written instead of read. `SILU` overrides `slope`."""
-    n, _, c, start, end = get_program_range(P, C, split_size, BLOCK_C)
+    n, _, c, start, end = get_program_range(P // ALIGN * ALIGN, C, split_size, BLOCK_C)
     if REDUCE:
         mean, m2 = _compute_moments(X + n * x_n, x_p, x_c, c, C, start, end, BLOCK_P)
         rstd = tl.rsqrt(m2 / P + eps)
@@ -201,12 +201,12 @@ def _load_backward_inputs(
     return centered, grad
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["P"])
 def instance_backward_kernel(
     X: T, x_n: T, x_c: T, x_p: T, G: T, g_n: T, g_c: T, g_p: T, DX: T, dx_n: T, dx_c: T, dx_p: T,
     Gamma: T, gamma_n: T, gamma_c: T, Beta: T, beta_n: T, beta_c: T, Stats: T, Sums: T,
     P: T, C: T, split_size: T, per_sample: T, inverse_count: T, offset: T, slope: T,
-    REDUCE: tl.constexpr, WRITE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
+    REDUCE: tl.constexpr, WRITE: tl.constexpr, ALIGN: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
     SILU: tl.constexpr = False, GROUPED: tl.constexpr = False,
 ) -> None:
     """`REDUCE` stores each split's sums of grad × xhat and of grad, which give the gradients of gamma and beta.
@@ -215,7 +215,7 @@ def instance_backward_kernel(
     and `inverse_count` is the reciprocal of the number of values that the statistics cover. With `GROUPED`, the totals
     cover a group of channels, and each channel's share is already multiplied by its scale.
     """
-    n, split, c, start, end = get_program_range(P, C, split_size, BLOCK_C)
+    n, split, c, start, end = get_program_range(P // ALIGN * ALIGN, C, split_size, BLOCK_C)
     mean, rstd = load_pair(Stats, n * per_sample, c, C)
     scale, shift = _load_affine(Gamma, gamma_n, gamma_c, Beta, beta_n, beta_c, offset, n, c, C)
     gain = rstd * scale
@@ -293,6 +293,7 @@ def plan_splits(x: Tensor, tile: Tile) -> SplitPlan:
     # Narrow tiles give a small channels-last map enough programs in one launch.
     is_small = pixel_count * SECTOR_NUMEL <= 2 * MIN_TILES_PER_SPLIT * tile.numel
     config = get_tile_config(x, pixel_count, tile, SECTOR_NUMEL if is_small else 64)
+    config["ALIGN"] = 1 if pixel_count % 16 or get_memory_format(x) == torch.channels_last else 16
     tile_count, block_count = cdiv(pixel_count, config["BLOCK_P"]), n * cdiv(channels, config["BLOCK_C"])
     split_tiles = tile_count
     if tile_count > 2 * MIN_TILES_PER_SPLIT:

@@ -160,12 +160,13 @@ def spade_norm(
     x: Tensor, gamma: Tensor, beta: Tensor | None,
     norm: str | None, eps: float, slope: float, factor: int, upsample: int,
 ) -> tuple[Tensor, Tensor]:
-    from .spade_kernels import FORWARD_TILES, launch_forward
+    from .instance_kernels import TILES
+    from .spade_kernels import launch_forward
 
     def run(tile: Any) -> tuple[Tensor, Tensor]:
         y, stats = _allocate_outputs(x, norm, upsample)
         launch_forward(x, gamma, beta, y, stats, norm, eps, slope, factor, upsample, tile)
         return y, stats
 
-    return run_tuned("pixel_norm", (x, gamma, beta, norm, factor, upsample), FORWARD_TILES, run)
+    return run_tuned("pixel_norm", (x, gamma, beta, norm, factor, upsample), TILES, run)
 # fmt: on

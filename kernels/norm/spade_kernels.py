@@ -26,8 +26,7 @@ from .reference import unpack_modulation
 POSITIONAL, PRECOMPUTED, NONE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 CELL_SIZE, MIDDLE = tl.constexpr(reference.VALUES_PER_CELL), tl.constexpr(reference.MIDDLE_INDEX)  # on the reduced grid
 
-FORWARD_TILES = (Tile(), Tile(2 * TILE_NUMEL), Tile(2 * TILE_NUMEL, 8))
-BACKWARD_TILES = (Tile(), Tile(TILE_NUMEL // 2, 2), Tile(TILE_NUMEL, 2))  # registers limit the tile
+BACKWARD_TILES = (Tile(), Tile(TILE_NUMEL, 2))  # registers limit the tile
 
 
 @triton.jit

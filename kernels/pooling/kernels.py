@@ -52,7 +52,7 @@ def max_pool_kernel(
 
 def launch_pooling(x: Tensor, y: Tensor, grad_x: Tensor | None, skip_grad: Tensor | None) -> None:
     n, channels, height, width = x.shape
-    row_count, block_c = n * cdiv(height, 2), min(next_power_of_2(channels), 128)
+    row_count, block_c = n * cdiv(height, 2), min(next_power_of_2(channels), 64)
     block_m = TILE_SIZE // block_c
     grid = (cdiv(row_count * cdiv(width, 2), block_m) * cdiv(channels, block_c),)
     launch_kernel(max_pool_kernel, grid, x, y, grad_x, skip_grad, row_count, height, width, channels, block_m, block_c)

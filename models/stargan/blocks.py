@@ -43,13 +43,7 @@ class ResidualBlock(nn.Module):
 
     def forward(self, x: Tensor, evaluate: LayerEvaluator) -> Any:
         hidden, _, skip = evaluate(self.conv1, x, return_skip=True)
-        return evaluate(self.conv2, hidden, **self.compute_shortcut(skip, evaluate))
-
-    def compute_shortcut(self, skip: Tensor, evaluate: LayerEvaluator = Conv.forward) -> dict[str, Any]:
-        """Return the options that add the shortcut to `conv2`. A scale of one passes its gradient on unchanged."""
-        if self.conv1x1 is None:
-            return {"residual": skip}
-        return {"residual": evaluate(self.conv1x1, skip), "residual_scale": 1.0}
+        return evaluate(self.conv2, hidden, residual=skip, shortcut=self.conv1x1)
 
 
 class ContentBlock(ResidualBlock):
@@ -60,8 +54,8 @@ class ContentBlock(ResidualBlock):
     def forward(self, x: Tensor, statistics: Tensor | None) -> ConvResult:  # type: ignore[override]
         options = self.norm1.get_conv_options(statistics)
         hidden, statistics, skip = self.conv1(x, **options, return_statistics=True, return_skip=True)
-        options = self.norm2.get_conv_options(statistics) | self.compute_shortcut(skip)
-        return self.conv2(hidden, **options, return_statistics=True)
+        options = self.norm2.get_conv_options(statistics)
+        return self.conv2(hidden, **options, residual=skip, shortcut=self.conv1x1, return_statistics=True)
 
 
 class StyledBlock(ResidualBlock):
@@ -75,5 +69,5 @@ class StyledBlock(ResidualBlock):
         hidden, statistics, skip = self.conv1(
             x, scale=gamma1, shift=beta1, statistics=statistics, return_skip=True, **options
         )
-        shortcut = self.compute_shortcut(skip)
+        shortcut = {"residual": skip, "shortcut": self.conv1x1}
         return self.conv2(hidden, scale=gamma2, shift=beta2, statistics=statistics, **shortcut, **options)

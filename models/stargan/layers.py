@@ -14,7 +14,10 @@ type LayerEvaluator = Callable[..., Any]  # called with a `Conv`, its input and 
 
 
 class Conv(nn.Module):
-    """A leaky ReLU if `activates`, then a zero-padded convolution. `options` are those of `fused_conv2d`."""
+    """A leaky ReLU if `activates`, then a zero-padded convolution.
+
+    `options` are those of `fused_conv2d`. A `shortcut` is a 1×1 layer that the same call applies to the `residual`.
+    """
 
     def __init__(
         self,
@@ -35,11 +38,12 @@ class Conv(nn.Module):
         self.options: dict[str, Any] = {"resample": resample, "output_scale": output_scale}
 
     def forward(self, x: Tensor, **options: Any) -> Any:
-        return fused_conv2d(x, self.weight, self.bias, negative_slope=self.negative_slope, **self.options, **options)
+        return self.apply_weight(x, self.bias, negative_slope=self.negative_slope, **options)
 
-    def apply_weight(self, x: Tensor, **options: Any) -> Tensor:
-        """The layer without its activation and its bias."""
-        return fused_conv2d(x, self.weight, **self.options, **options)
+    def apply_weight(self, x: Tensor, bias: Tensor | None = None, shortcut: Any = None, **options: Any) -> Tensor:
+        """The layer without its activation, and with `bias` instead of its own."""
+        residual_weight = None if shortcut is None else shortcut.weight
+        return fused_conv2d(x, self.weight, bias, residual_weight=residual_weight, **self.options, **options)
 
     def compute_input_gradient(self, grad: Tensor, x: Tensor, skip_grad: Tensor | None = None) -> Tensor:
         options: dict[str, Any] = {"negative_slope": self.negative_slope, "skip_grad": skip_grad}
@@ -57,7 +61,7 @@ class FullSizeConv(Conv):
     def forward(self, x: Tensor, **options: Any) -> Tensor:
         return self.apply_weight(F.leaky_relu(x, NEGATIVE_SLOPE), bias=self.bias)
 
-    def apply_weight(self, x: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    def apply_weight(self, x: Tensor, bias: Tensor | None = None, shortcut: Any = None, **options: Any) -> Tensor:
         weight, bias = _flatten_map(self.weight.to(x.dtype)), None if bias is None else bias.to(x.dtype)
         return F.linear(_flatten_map(x), weight, bias)[:, :, None, None]
 

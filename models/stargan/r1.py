@@ -38,6 +38,8 @@ def compute_discriminator_loss(
 
     def record_input(layer: Conv, x: Tensor, **options: Any) -> Any:
         inputs[layer] = x
+        if options.get("shortcut"):
+            inputs[options["shortcut"]] = options["residual"]
         return layer(x, **options)
 
     with torch.no_grad():
@@ -52,12 +54,13 @@ def compute_discriminator_loss(
 
     def compute_gradients(grad: Tensor) -> list[Tensor]:
         scale, gradients = grad / (real_count * GRAD_SCALE), cast(dict[Tensor, Tensor], {})
-        evaluate = partial(_propagate_tangent, inputs, deltas, logit_grads * scale, scale * r1_weight / GRAD_SCALE)
+        sample_weights, tangent_weight = logit_grads * scale, scale * r1_weight / GRAD_SCALE
+        store_gradients = partial(_store_gradients, inputs, deltas, sample_weights, tangent_weight, gradients)
         if tangent is None:
             for layer in list(inputs):
-                evaluate(gradients, layer, inputs[layer][:0])
+                store_gradients(layer, inputs[layer][:0])
         else:
-            discriminator(tangent, domains[:real_count], partial(evaluate, gradients))
+            discriminator(tangent, domains[:real_count], partial(_propagate_tangent, store_gradients))
         return [gradients[parameter] for parameter in discriminator.parameters()]
 
     return _PrecomputedGradient.apply(total, compute_gradients, *discriminator.parameters()), terms
@@ -81,7 +84,7 @@ def _backpropagate_logits(discriminator: Discriminator, domains: Tensor, inputs:
     return deltas | {trunk.stem: delta}
 
 
-def _propagate_tangent(
+def _store_gradients(
     inputs: PerLayer,
     deltas: PerLayer,
     sample_weights: Tensor,
@@ -89,16 +92,24 @@ def _propagate_tangent(
     gradients: dict[Tensor, Tensor],
     layer: Conv,
     tangent: Tensor,
-    return_skip: bool = False,
-    **options: Any,
-) -> Any:
-    """Store the gradients of `layer`'s parameters, release its recorded tensors, and return its output's tangent."""
+) -> Tensor:
+    """Store the gradients of `layer`'s parameters, release its recorded tensors, and return the activated tangent."""
     x, delta = inputs.pop(layer), deltas.pop(layer)
     activated, combined = leaky_relu_tangent(x, tangent, sample_weights, tangent_weight, layer.negative_slope or 1.0)
     gradients.update(zip(layer.parameters(), layer.compute_gradients(delta, combined, sample_weights), strict=False))
-    if not len(tangent):
-        return None
-    output = layer.apply_weight(activated, **options)
+    return activated
+
+
+def _propagate_tangent(
+    store_gradients: Callable[[Conv, Tensor], Tensor],
+    layer: Conv,
+    tangent: Tensor,
+    return_skip: bool = False,
+    **options: Any,
+) -> Any:
+    if options.get("shortcut"):
+        store_gradients(options["shortcut"], options["residual"])
+    output = layer.apply_weight(store_gradients(layer, tangent), **options)
     return ConvResult(output, None, F.avg_pool2d(tangent, 2)) if return_skip else output
 
 

@@ -34,7 +34,7 @@ def channels_last(x):
 
 def evaluate_formula(
     x, weight, bias=None, scale=None, shift=None, residual=None, negative_slope=1.0, norm=None, resample=None, stride=1,
-    padding_mode="zeros", output_scale=1.0, residual_scale=None, output_slope=1.0,
+    padding_mode="zeros", output_scale=1.0, residual_scale=None, output_slope=1.0, residual_weight=None,
 ):  # fmt: skip
     if norm:
         variance, mean = torch.var_mean(x, (2, 3), correction=0, keepdim=True)
@@ -49,11 +49,13 @@ def evaluate_formula(
     y = F.conv2d(F.pad(x, padding, mode=padding_mode.replace("zeros", "constant")), weight, bias, stride)
     y = (F.avg_pool2d(y, 2) if resample == "down" else y) * output_scale
     if residual is not None:
+        residual = residual if residual_weight is None else F.conv2d(residual, residual_weight)
         y = y + F.interpolate(residual, y.shape[2:]) * (output_scale if residual_scale is None else residual_scale)
     return F.leaky_relu(y, output_slope)
 
 
 AFFINE = {"scale": "nc", "shift": "nc"}
+SHORTCUT = {"residual": "x", "residual_weight": "kc"}
 CASES = {
     "plain": ((2, 5, 7, 9), 6, 3, {}, {}),
     "stem": ((1, 3, 13, 11), 16, 3, {"bias": "k"}, {"output_slope": 0.0}),
@@ -74,6 +76,9 @@ CASES = {
     "even": ((1, 8, 6, 5), 1, 4, {"bias": "k"}, {"negative_slope": 0.2}),
     "pointwise": ((2, 9, 5, 3), 3, 1, {"scale": "c", "shift": "c"}, {"norm": "instance", "negative_slope": 0.2}),
     "pointwise-stride": ((1, 4, 5, 4), 3, 1, {}, {"stride": 2}),
+    "shortcut": ((2, 20, 7, 9), 70, 3, AFFINE | SHORTCUT | {"bias": "k"}, {"negative_slope": 0.2, "output_scale": 0.7}),
+    "shortcut-reflect": ((1, 3, 5, 4), 6, 3, SHORTCUT, {"padding_mode": "reflect", "output_slope": 0.5}),
+    "shortcut-up": ((1, 4, 3, 2), 5, 3, SHORTCUT, {"resample": "up", "residual_scale": 0.3}),
     "down": ((2, 8, 7, 10), 6, 3, AFFINE | {"bias": "k"}, {"resample": "down", "negative_slope": 0.2}),
     "down-box": ((2, 12, 8, 7), 6, 3, AFFINE, {"resample": "down", "norm": "adain", "negative_slope": 0.2}),
     "up": ((2, 6, 5, 3), 8, 3, AFFINE | {"residual": 2}, {"resample": "up", "norm": "adain", "negative_slope": 0.2}),
@@ -85,7 +90,7 @@ def make_case(name, dtype=torch.float32):
     shape, out_channels, size, tensor_shapes, options = CASES[name]
     x, weight = randn(*shape) + 0.3, randn(out_channels, shape[1], size, size, seed=1) / size / shape[1] ** 0.5
     n, k, height, width = evaluate_formula(x, weight, **options).shape
-    shapes = {"nc": shape[:2], "c": shape[1:2], "k": (k,), 0: (1,)}
+    shapes = {"nc": shape[:2], "c": shape[1:2], "k": (k,), 0: (1,), "x": shape, "kc": (k, shape[1], 1, 1)}
     shapes |= {factor: (n, k, height // factor, width // factor) for factor in (1, 2)}
     tensors = {name: randn(*shapes[key], seed=2 + index) for index, (name, key) in enumerate(tensor_shapes.items())}
     return {
@@ -106,7 +111,7 @@ def test_values_and_gradients_equal_the_formula(name, backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", CASES if DEVICE == "cuda" else ["all", "up", "down-box"])
+@pytest.mark.parametrize("name", CASES if DEVICE == "cuda" else ["all", "up", "down-box", "shortcut"])
 def test_16_bit_inputs_are_as_accurate_as_the_formula(name, dtype, backend):
     """A GPU runs the matrix-product kernels only in 16 bits, and the interpreter in float32 too."""
     tensors, options = make_case(name, dtype)
@@ -182,7 +187,7 @@ def test_any_subset_of_gradients_in_any_layout(backend):
         torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["all", "up", "stem", "reflect"])
+@pytest.mark.parametrize("name", ["all", "up", "stem", "reflect", "shortcut-reflect"])
 def test_gradient_penalty_equals_the_formula(name, backend):
     tensors, options = make_case(name)
 
@@ -259,6 +264,7 @@ def test_compiles_as_one_graph_and_exports(backend):
         ({"weight": randn(4, 3, 3, 3)}, "weight must have shape"),
         ({"scale": randn(3, 4)}, "scale must have shape"),
         ({"residual": randn(2, 4, 5, 5)}, "residual must have shape"),
+        ({"residual": randn(2, 3, 6, 6), "residual_weight": randn(4, 4, 1, 1)}, "residual_weight must have shape"),
         ({"padding_mode": "circular"}, "padding_mode must be one of"),
         ({"resample": "up", "stride": 2}, "resample requires stride=1"),
         ({"x": randn(2, 4, 1, 6), "padding_mode": "reflect"}, "at least 2×2"),
@@ -272,13 +278,15 @@ def test_invalid_arguments_are_named(change, message):
 
 def launch_model_layers(dtype=torch.bfloat16):
     layers = [(3, 32, None, None), (32, 32, "down", "instance"), (32, 64, None, None), (64, 32, "up", "adain")]
-    layers += [(64, 64, None, "adain"), (64, 64, "down", None), (128, 128, None, "adain")]
+    layers += [(64, 64, None, "adain"), (64, 64, "down", None), (64, 128, None, "instance"), (128, 128, None, "adain")]
     for in_channels, out_channels, resample, norm in layers:
         x = channels_last(torch.empty(1, in_channels, 64, 64, dtype=dtype)).requires_grad_()
         weight = torch.empty(out_channels, in_channels, 3, 3, requires_grad=True)
         options = {"norm": norm, "resample": resample, "negative_slope": 0.2 if in_channels > 3 else None}
         options |= {"bias": torch.empty(out_channels, requires_grad=True)} if norm is None else {}
         options |= {"padding_mode": "reflect"} if out_channels == 64 and not resample else {}
+        if out_channels == 2 * in_channels:
+            options |= {"residual": x, "residual_weight": torch.empty(out_channels, in_channels, 1, 1)}
         result = kernels.fused_conv2d(x, weight, **options, return_statistics=True, return_skip=True, backend="triton")
         torch.autograd.backward(result[::2], [torch.empty_like(each) for each in result[::2]])
 
