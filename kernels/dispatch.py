@@ -71,6 +71,11 @@ def is_forward_mode_enabled() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_transformed() -> bool:
+    """Return whether TorchScript's tracer, torch.func or forward-mode AD runs this call."""
+    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or is_forward_mode_enabled()
+
+
 def get_autocast_dtype(x: Tensor) -> torch.dtype:
     """Return the dtype in which a matrix product would read `x`: the autocast dtype if it applies, else `x.dtype`."""
     device_type = x.device.type

@@ -64,5 +64,5 @@ class ResNet(nn.Module):
         self.register_buffer("std", 2 * torch.tensor(IMAGENET_STD).view(3, 1, 1))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        x = F.max_pool2d(self.stem((images - self.mean) / self.std, output_slope=0), 3, 2, 1)
+        x = F.max_pool2d(self.stem((images - self.mean) / self.std), 3, 2, 1).relu()  # the two commute
         return [x := stage(x) for stage in self.stages]

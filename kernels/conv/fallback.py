@@ -1,24 +1,22 @@
 """The PyTorch backend: library convolutions between separate elementwise passes, with the tuning that a CPU needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv2d_weight
 
 from ..compilation import mark_region
+from ..cpu_conv import compute_gradients, conv2d, conv2d_weight, conv_transpose2d
+from ..dispatch import is_transformed
 from ..launch import allocate_map, get_memory_format
 from ..library import differentiate_reference, register_operator
 from ..norm.functional import run_backend
 from . import reference
 from .specs import MIN_CHANNELS_FOR_BOX_PASS, ConvInputs, ConvOptions
 
-# For 16-bit weight gradients oneDNN transposes each whole image, and one of this size does not stay in the cache.
-MIN_NUMEL_FOR_STRIPS = 2**23
-STRIP_HEIGHT = 32
 # Below these input sizes, a padded copy costs less than the dozens of small calls that correct the borders.
 MIN_NUMEL_FOR_BORDER_CORRECTION = {"cuda": 2**24, "cpu": 2**20}
 
@@ -66,7 +64,7 @@ def compute_input_gradient(
     if options.resample == "down":
         grad = _transpose_downsampling(grad, weight)
     else:
-        grad = F.conv_transpose2d(grad, weight.to(grad.dtype), padding=weight.shape[-1] // 2)
+        grad = conv_transpose2d(grad, weight.to(grad.dtype), padding=weight.shape[-1] // 2)
     if skip_grad is not None and options.resample == "down":
         return _add_pooled_skip_gradient(grad, x, skip_grad, options.negative_slope)
     grad = _backpropagate_leaky_relu(grad, x, options.negative_slope)
@@ -110,7 +108,9 @@ def _scale_in_place(x: Tensor, factor: float) -> Tensor:
 
 @mark_cpu_region
 def _add_upsampled(large: Tensor, small: Tensor, large_scale: float, small_scale: float) -> Tensor:
-    """Upsample `small` by broadcasting over channels-last 2×2 cells, which makes no copy of it."""
+    """A compiler differentiates broadcasting over 2×2 cells ten times faster than upsampling, and ATen the reverse."""
+    if not torch.compiler.is_compiling():
+        return _scale_in_place(large, large_scale).add_(F.interpolate(small, scale_factor=2), alpha=small_scale)
     batch_size, channels, height, width = small.shape
     cells = large.movedim(1, 3).reshape(batch_size, height, 2, width, 2, channels)
     cells = torch.add(cells, small.movedim(1, 3)[:, :, None, :, None], alpha=small_scale / large_scale)
@@ -133,14 +133,12 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, options: ConvOptio
     if options.padding_mode == "reflect" and padding:
         if weight.shape[-1] == 3 and options.stride == 1:
             return reflect_conv2d(x, weight, bias)
-        return F.conv2d(reflection_pad(x, padding), weight, bias, options.stride)
+        return conv2d(reflection_pad(x, padding), weight, bias, options.stride)
     if options.stride == 1 and weight.shape[-1] == 1 and weight.shape[0] < 8:
         # An RGB projection runs fastest as a matrix product with eight columns.
         y = F.linear(x.movedim(1, 3), F.pad(weight.flatten(1), (0, 0, 0, 8 - len(weight))))[..., : len(weight)]
         return (y.clone() if bias is None else y + bias).movedim(3, 1)
-    if options.stride == 1 and not torch.compiler.is_compiling() and _should_use_strips(x, weight, (padding, padding)):
-        return _StripConv.apply(x, weight, bias)
-    return F.conv2d(x, weight, bias, options.stride, padding)
+    return conv2d(x, weight, bias, options.stride, padding)
 
 
 def upsample_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -152,18 +150,14 @@ def upsample_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def conv2d_avgpool(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     bias = None if bias is None else bias.to(x.dtype)
     if x.shape[1] >= MIN_CHANNELS_FOR_BOX_PASS:
-        return F.conv2d(_apply_box(x), weight.to(x.dtype), bias, stride=2)
-    return F.conv2d(x, _apply_box(weight).to(x.dtype), bias, stride=2, padding=1)
+        return conv2d(_apply_box(x), weight.to(x.dtype), bias, stride=2)
+    return conv2d(x, _apply_box(weight).to(x.dtype), bias, stride=2, padding=1)
 
 
 def _transpose_downsampling(x: Tensor, weight: Tensor) -> Tensor:
     if weight.shape[1] >= MIN_CHANNELS_FOR_BOX_PASS:
-        return _apply_box_adjoint(
-            F.conv_transpose2d(x, weight.to(x.dtype, memory_format=get_memory_format(x)), stride=2)
-        )
-    return F.conv_transpose2d(
-        x, _apply_box(weight).to(x.dtype, memory_format=get_memory_format(x)), stride=2, padding=1
-    )
+        return _apply_box_adjoint(conv_transpose2d(x, weight.to(x.dtype, memory_format=get_memory_format(x)), 2))
+    return conv_transpose2d(x, _apply_box(weight).to(x.dtype, memory_format=get_memory_format(x)), 2, 1)
 
 
 def _apply_box(x: Tensor) -> Tensor:
@@ -176,43 +170,6 @@ def _apply_box_adjoint(x: Tensor) -> Tensor:
     return F.avg_pool2d(x, 2, stride=1)
 
 
-def _should_use_strips(x: Tensor, weight: Tensor, padding: tuple[int, int]) -> bool:
-    is_supported = type(x) is Tensor and x.is_cpu and x.itemsize == 2 and x.stride(1) == 1
-    is_large = x.shape[1:].numel() >= MIN_NUMEL_FOR_STRIPS
-    return is_supported and is_large and weight.shape[2:] == (3, 3) and padding == (1, 1)
-
-
-def _compute_conv_gradients(
-    grad: Tensor, x: Tensor, weight: Tensor, padding: tuple[int, int], output_mask: Sequence[bool]
-) -> tuple[Any, Any, Any]:
-    """Return the gradients of `x`, `weight` and the bias at stride 1. Those outside `output_mask` are undefined."""
-    if not (output_mask[1] and _should_use_strips(x, weight, padding)):
-        arguments = [len(weight)] if output_mask[2] else None, (1, 1), padding, (1, 1), False, (0, 0), 1, output_mask
-        return torch.ops.aten.convolution_backward(grad, x, weight, *arguments)
-    dx = _compute_conv_gradients(grad, x, weight, padding, (True, False, False))[0] if output_mask[0] else None
-    dweight = torch.zeros_like(weight, dtype=torch.float32)
-    for image, image_grad in zip(x.split(1), grad.split(1), strict=True):
-        for row in range(0, x.shape[2], STRIP_HEIGHT):
-            strip = image[:, :, max(row - 1, 0) : row + STRIP_HEIGHT + 1]
-            top, bottom = int(row == 0), int(row + STRIP_HEIGHT >= x.shape[2])
-            strip = F.pad(strip, (0, 0, top, bottom)) if top or bottom else strip
-            dweight += conv2d_weight(strip, weight.shape, image_grad[:, :, row : row + STRIP_HEIGHT], padding=(0, 1))
-    return dx, dweight.to(weight.dtype), grad.sum((0, 2, 3)) if output_mask[2] else None
-
-
-class _StripConv(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return F.conv2d(x, weight, bias, padding=1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        gradients = _compute_conv_gradients(grad, x, weight, (1, 1), ctx.needs_input_grad)
-        return tuple(each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad, strict=True))
-
-
 def reflect_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Reflection and zero padding differ only in the outermost outputs, so large maps pad with zeros and correct those.
 
@@ -221,14 +178,15 @@ def reflect_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if torch.compiler.is_exporting():
         return reference.reflect_conv2d(x, weight, bias)
     if x.numel() < max(MIN_NUMEL_FOR_BORDER_CORRECTION["cuda" if x.is_cuda else "cpu"], 2 * weight.numel()):
-        return F.conv2d(reflection_pad(x, 1), weight, bias)
+        return conv2d(reflection_pad(x, 1), weight, bias)
     return _reflect_conv2d(x, weight, bias)
 
 
 def reflection_pad(x: Tensor, padding: int) -> Tensor:
     # Autocast would pad in float32 on a CPU, and CUDA's padding does not preserve channels-last.
     with torch.autocast("cpu", enabled=False):
-        return F.pad(x, (padding,) * 4, mode="reflect").contiguous(memory_format=get_memory_format(x))
+        y = F.pad(x, (padding,) * 4, mode="reflect")
+    return y if is_transformed() else y.contiguous(memory_format=get_memory_format(x))
 
 
 def _iterate_borders(x: Tensor, weight: Tensor) -> Iterator[tuple[int, int, int, Tensor, Tensor, tuple[int, int]]]:
@@ -263,10 +221,11 @@ def _allocate_reflect_gradients(grad: Tensor, x: Tensor, weight: Tensor, output_
     flops=lambda grad, x, weight, output_mask, **_: _count_reflect_flops(x, weight) * sum(output_mask[:2]),
 )
 def _reflect_conv2d_backward(grad: Tensor, x: Tensor, weight: Tensor, output_mask: list[bool]) -> list[Tensor]:
-    dx, dweight, dbias = _compute_conv_gradients(grad, x, weight, (1, 1), output_mask)
+    dx, dweight, dbias = compute_gradients(grad, x, weight, 1, 1, output_mask)
     for axis, index, mirrored_index, line, taps, padding in _iterate_borders(x, weight) if any(output_mask[:2]) else ():
         line_grad = grad.narrow(axis, index, 1).contiguous(memory_format=get_memory_format(x))
-        dline, dtaps, _ = _compute_conv_gradients(line_grad, line, taps, padding, [*output_mask[:2], False])
+        arguments = None, (1, 1), padding, (1, 1), False, (0, 0), 1, [*output_mask[:2], False]
+        dline, dtaps, _ = torch.ops.aten.convolution_backward(line_grad, line, taps, *arguments)
         if output_mask[0]:
             if axis == 2:
                 dline[..., 2].add_(dline[..., 0])
@@ -302,7 +261,7 @@ def _differentiate_reflect(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     flops=_count_reflect_flops,
 )
 def _reflect_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = F.conv2d(x, weight, bias, padding=1).contiguous(memory_format=get_memory_format(x))
+    y = conv2d(x, weight, bias, padding=1).contiguous(memory_format=get_memory_format(x))
     for axis, index, _, line, taps, padding in _iterate_borders(x, weight):
         y.narrow(axis, index, 1).add_(F.conv2d(line, taps, padding=padding))
     return y

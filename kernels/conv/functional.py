@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch import BackendChoice, get_autocast_dtype, register_selector, select_backend
+from ..dispatch import BackendChoice, get_autocast_dtype, is_transformed, register_selector, select_backend
 from ..self_check import SelfCheckCase, register_cases
 from ..validation import check_choice, check_feature_map, check_floating_point, check_tensor
 from . import autograd, fallback, ops, reference
@@ -231,7 +231,8 @@ def _run(
     if backend == "torch" or is_empty or (torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()):
         needs_formula = is_empty or options.output_scale == 0 or residual_weight is not None
         output = (reference if needs_formula else fallback).fused_conv2d(inputs, options)
-        output = output if torch.compiler.is_exporting() else output.contiguous(memory_format=memory_format)
+        if not torch.compiler.is_exporting() and not is_transformed():  # `vmap` has no channels-last format
+            output = output.contiguous(memory_format=memory_format)
         return ConvResult(output, None, reference.compute_skip(x, options) if return_skip else None)
     dense = to_channels_last(x)
     addend, residual = (None if each is None else to_channels_last(each) for each in (addend, residual))

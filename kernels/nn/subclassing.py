@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.nn.modules import module as module_state
 
-from ..dispatch import get_autocast_dtype, select_backend
+from ..dispatch import get_autocast_dtype, is_transformed, select_backend
 from .fingerprints import has_same_operations
 
 
@@ -122,9 +121,7 @@ def _is_transformed(arguments: Iterable[object]) -> bool:
     """Return whether torch.fx, TorchScript's tracer, torch.export, torch.func or forward-mode AD runs this call."""
     # PyTorch 2.11 also reports an export while TorchDynamo is only compiling.
     is_exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
-    if is_exporting or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
-        return True
-    return forward_ad._current_level >= 0 or any(isinstance(argument, torch.fx.Proxy) for argument in arguments)
+    return is_exporting or is_transformed() or any(isinstance(argument, torch.fx.Proxy) for argument in arguments)
 
 
 @cache
