@@ -35,14 +35,14 @@ def run_benchmark(request, pytestconfig):
     """Each contender is a test, but the first test of a group times all the calls that `build_calls()` returns."""
     stash, trace_directory = pytestconfig.stash, pytestconfig.getoption("profile", None)
 
-    def run_group(group, contender, build_calls, *, tolerance=2e-2, seconds=0.25, **workload):
+    def run_group(group, contender, build_calls, *, tolerance=2e-2, seconds=0.25, round_counts=(), **workload):
         if group not in stash[RESULTS]:
             assert group not in stash[STARTED_GROUPS], f"the group {group} failed in the test of its first contender"
             stash[STARTED_GROUPS].add(group)
             torch.compiler.reset()
             gc.collect()
             calls = build_calls()
-            timings = time_contenders(calls, tolerance=tolerance, seconds=seconds)
+            timings = time_contenders(calls, tolerance=tolerance, seconds=seconds, round_counts=dict(round_counts))
             stash[RESULTS][group] = results.GroupResult(timings, **workload)
             for name, call in calls.items() if trace_directory else ():
                 trace_directory.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ Call = Callable[[], Any]
 MIN_SAMPLE_SECONDS = 0.01  # faster calls are timed in a loop
 LONG_CALL_SECONDS = 3.0  # above this, the overhead of profiling CPU memory is negligible
 MIN_ROUNDS, MAX_ROUNDS = 3, 25
-MAX_TOTAL_SECONDS = 80  # a contender whose samples add up to this skips the remaining rounds
+MAX_TOTAL_SECONDS = 240  # a contender whose samples add up to this skips the remaining rounds
 
 
 @dataclass
@@ -36,10 +36,13 @@ class Timing:
         return statistics.median(self.seconds)
 
 
-def time_contenders(contenders: Mapping[str, Call], *, tolerance: float | None, seconds: float) -> dict[str, Timing]:
+def time_contenders(
+    contenders: Mapping[str, Call], *, tolerance: float | None, seconds: float, round_counts: Mapping[str, int] = {}
+) -> dict[str, Timing]:
     """Time each contender for about `seconds`, after comparing its first outputs with those of the first contender.
 
     A call returns a tensor or a sequence of tensors. `tolerance` bounds each relative L2 error; None skips the check.
+    `round_counts` fixes the number of samples of some contenders.
     """
     timings, outputs = {}, {}
     for name, call in contenders.items():
@@ -60,13 +63,13 @@ def time_contenders(contenders: Mapping[str, Call], *, tolerance: float | None, 
             durations[name] = time_calls(call, 1)
     round_count = min(max(round(seconds / max(MIN_SAMPLE_SECONDS, *durations.values())), MIN_ROUNDS), MAX_ROUNDS)
     if not ON_GPU and min(durations.values()) > LONG_CALL_SECONDS:
-        round_count -= 1
         for name, duration in durations.items():
             timings[name].seconds.append(duration)
-    for _ in range(round_count):
+    for _ in range(max([round_count, *round_counts.values()])):
         for name, call in contenders.items():
-            if sum(timings[name].seconds) < MAX_TOTAL_SECONDS:
-                timings[name].seconds.append(time_calls(call, max(1, int(MIN_SAMPLE_SECONDS / durations[name]))))
+            samples = timings[name].seconds
+            if len(samples) < round_counts.get(name, round_count) and sum(samples) < MAX_TOTAL_SECONDS:
+                samples.append(time_calls(call, max(1, int(MIN_SAMPLE_SECONDS / durations[name]))))
     return timings
 
 

@@ -1,4 +1,4 @@
-"""Render the tables and the plot of docs/speed.md from stored results.
+"""Render the tables and the plot of the manual's speed pages from stored results.
 
 A table goes between `<!-- KIND PATTERN -->` and `<!-- end -->`, where the pattern is a glob that selects groups.
 """
@@ -100,7 +100,7 @@ def main() -> None:
     parser.add_argument(
         "results", type=Path, nargs="?", default=DOCS_DIRECTORY / "speed.json", help="(default: docs/speed.json)"
     )
-    parser.add_argument("--page", type=Path, default=DOCS_DIRECTORY / "speed.md", help="(default: docs/speed.md)")
+    parser.add_argument("--page", type=Path, help="(default: both speed pages of docs/)")
     options = parser.parse_args()
     machine, results = load_results(options.results)
 
@@ -112,12 +112,14 @@ def main() -> None:
         selected = select_groups(pattern)
         return f"{start}{TABLES[kind](selected) if selected else 'Not measured.'}\n{end}"
 
-    options.page.write_text(REGION.sub(render_region, options.page.read_text()))
+    pages = [options.page] if options.page else [DOCS_DIRECTORY / "speed.md", DOCS_DIRECTORY / "speed-features.md"]
+    for page in pages:
+        page.write_text(REGION.sub(render_region, page.read_text()))
     if headline := select_groups("train-*-512"):
         plot_step_times(
             headline,
             f"One training step: {machine['device']}, {machine['precision']}",
-            options.page.with_suffix(".png"),
+            pages[0].with_suffix(".png"),
         )
 
 

@@ -13,22 +13,32 @@ from bench.steps import STEP_BUILDERS, get_tuned_config
 # On a GPU, the papers' batch sizes if the plain baseline and the other contenders' CUDA graphs fit in memory.
 MEMORY_GIB = torch.cuda.mem_get_info()[1] >> 30 if DEVICE.type == "cuda" else 0
 BATCH_SIZES = {"bottleneck": min(8, max(1, MEMORY_GIB // 9)), "cfft": min(4, max(1, MEMORY_GIB // 28)), "munit": 1}
+CASES = {
+    "128-quarter-eager": (128, 1 / 4, False),  # as in a short run, where compilation takes longer than it saves
+    "128-eager": (128, 1, False),
+    "256-eager": (256, 1, False),
+    "128": (128, 1, True),
+    "256": (256, 1, True),
+    "512": (512, 1, True),
+}
+CPU_HEADLINE_ROUND_COUNTS = {"engine": 5, "tuned": 5, "plain": 1}
+
+
+def get_marks(model, name):
+    if name == "512" and model != "munit":
+        return pytest.mark.headline
+    return () if name == "128-quarter-eager" else pytest.mark.slow
 
 
 @pytest.mark.parametrize("contender", ["engine", "tuned", "plain"])
 @pytest.mark.parametrize(
-    ("name", "size", "width", "use_compile"),
+    ("model", "name", "size", "width", "use_compile"),
     [
-        # As in a short run, where compilation takes longer than it saves.
-        pytest.param("128-quarter-eager", 128, 1 / 4, False, id="128-quarter-eager"),
-        pytest.param("128-eager", 128, 1, False, id="128-eager", marks=pytest.mark.slow),
-        pytest.param("256-eager", 256, 1, False, id="256-eager", marks=pytest.mark.slow),
-        pytest.param("128", 128, 1, True, id="128", marks=pytest.mark.slow),
-        pytest.param("256", 256, 1, True, id="256", marks=pytest.mark.slow),
-        pytest.param("512", 512, 1, True, id="512", marks=pytest.mark.headline),
+        pytest.param(model, name, *case, id=f"{model}-{name}", marks=get_marks(model, name))
+        for model in STEP_BUILDERS
+        for name, case in CASES.items()
     ],
 )
-@pytest.mark.parametrize("model", STEP_BUILDERS)
 def test_step(run_benchmark, model, name, size, width, use_compile, contender):
     runtime, batch_size = Runtime(DEVICE, DTYPE, use_compile), BATCH_SIZES[model]
     run_benchmark(
@@ -40,4 +50,5 @@ def test_step(run_benchmark, model, name, size, width, use_compile, contender):
         images=batch_size,
         flops=batch_size * count_step_flops(model, size, width),
         seconds=2,
+        round_counts=CPU_HEADLINE_ROUND_COUNTS if size == 512 and DEVICE.type == "cpu" else {},
     )

@@ -9,6 +9,7 @@ import torch
 
 from allaprima.engine.data.demo import load_demo_photos
 from allaprima.engine.inference import create_translator, load
+from allaprima.engine.inference.exporting import export
 from allaprima.engine.registry import get_model_spec
 from allaprima.engine.runtime.device import Runtime
 from allaprima.engine.settings import validate_settings
@@ -123,6 +124,36 @@ def test_batch(run_benchmark, model, size, use_compile, contender):
         tolerance=0.1,
         images=BATCH_SIZE,
     )
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="compares the CPU builds of the runtimes")
+@pytest.mark.slow
+@pytest.mark.parametrize("contender", ["engine", "onnxruntime", "openvino"])
+@pytest.mark.parametrize("model", ["bottleneck", "cfft"])
+def test_runtimes(run_benchmark, monkeypatch, tmp_path, model, contender):
+    """At 512 px, against the exported model. OpenVINO chooses its precision by the CPU, as the engine does."""
+    monkeypatch.setenv("CI", "true")  # disables the telemetry that importing OpenVINO sends
+    onnxruntime, openvino = map(pytest.importorskip, ("onnxruntime", "openvino"))
+
+    def build_calls():
+        torch.manual_seed(0)
+        save_model(tmp_path / MODEL_FILE, stored := MODEL_BUILDERS[model](512, 1)[0])
+        shapes = export(tmp_path, path := tmp_path / "model.onnx")
+        images = {name: randn(1, *shape, dtype=torch.float32).tanh() for name, shape in shapes.items() if shape}
+        arrays = {name: images.get(name, torch.zeros(1, dtype=torch.int64)).contiguous().numpy() for name in shapes}
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # leaves the cores to the next contender
+        session, graph = onnxruntime.InferenceSession(path, options), openvino.Core().read_model(path)
+        graph.reshape({name: list(array.shape) for name, array in arrays.items()})
+        compiled = openvino.compile_model(graph, "CPU", {"PERFORMANCE_HINT": "LATENCY"})
+        engine = create_translator(stored, Runtime(DEVICE, DTYPE, True), 1)
+        return {
+            "engine": lambda: engine.translate(*images.values(), domain=DOMAINS[0] if "domain" in shapes else None),
+            "onnxruntime": lambda: torch.from_numpy(session.run(None, arrays)[0]),
+            "openvino": lambda: torch.from_numpy(compiled(arrays)[0]),
+        }
+
+    run_benchmark(f"runtimes-{model}-512", contender, build_calls, tolerance=0.1, seconds=6, images=1)
 
 
 @pytest.mark.parametrize("contender", ["python", "command"])

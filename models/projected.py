@@ -77,21 +77,21 @@ def compute_discriminator_terms(logits: Maps, real_domains: Tensor, fake_domains
     real, fake = zip(*(x.chunk(2) for x in logits), strict=True)
     domain_count = real[0].shape[1]
     terms = {
-        "real": _average_domains([F.relu(1 - x) for x in real], _select(real_domains, domain_count)),
-        "fake": _average_domains([F.relu(1 + x) for x in fake], _select(fake_domains, domain_count)),
+        "real": _average_domains([F.relu(1 - x) for x in real], _mask_domains(real_domains, domain_count)),
+        "fake": _average_domains([F.relu(1 + x) for x in fake], _mask_domains(fake_domains, domain_count)),
     }
     if domain_count > 1:
-        total = _average_domains([F.relu(1 + x) for x in real], ~_select(real_domains, domain_count))
+        total = _average_domains([F.relu(1 + x) for x in real], ~_mask_domains(real_domains, domain_count))
         terms["other_domain"] = total / (domain_count - 1)
     return terms
 
 
 def compute_adversarial_loss(logits: Maps, domains: Tensor) -> Tensor:
     """Return the generator's loss, averaged over the stages."""
-    return -_average_domains(logits, _select(domains, logits[0].shape[1])) / len(logits)
+    return -_average_domains(logits, _mask_domains(domains, logits[0].shape[1])) / len(logits)
 
 
-def _select(domains: Tensor, domain_count: int) -> Tensor:
+def _mask_domains(domains: Tensor, domain_count: int) -> Tensor:
     return domains[:, None] == torch.arange(domain_count, device=domains.device)
 
 
@@ -102,7 +102,8 @@ def _average_domains(values: Maps, weights: Tensor) -> Tensor:
 
 def compute_moment_loss(images: Tensor, references: Tensor) -> Tensor:
     """Return the L1 distance between the means and between the standard deviations of the color channels."""
-    variances, means = torch.var_mean(torch.stack([upcast_to_fp32(images), references]), (3, 4))
+    planes = torch.cat([upcast_to_fp32(images), references]).flatten(2).contiguous()  # channels-last reduces slowly
+    variances, means = torch.var_mean(planes.unflatten(0, (2, -1)), 3)
     moments = torch.cat([means, (variances + 1e-6).sqrt()], 2)
     return (moments[0] - moments[1]).abs().mean()
 

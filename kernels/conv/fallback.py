@@ -25,17 +25,8 @@ mark_cpu_region = partial(mark_region, devices=("cpu",))
 
 def fused_conv2d(inputs: ConvInputs, options: ConvOptions) -> Tensor:
     x, weight, bias, scale, shift, slope, addend, residual, _ = inputs
-    if options.norm is not None:
-        is_fused = options.negative_slope is not None and addend is None
-        x = _normalize(x, scale, shift, options.norm == "adain", options.eps, options.negative_slope if is_fused else 1)
-        x = x if addend is None else x + addend
-        options = options._replace(negative_slope=None) if is_fused else options
-    elif scale is not None or shift is not None:
-        x = reference.apply_activation(ConvInputs(x, scale=scale, shift=shift), ConvOptions())
-    if slope is not None:
-        x = F.prelu(x, slope.to(x.dtype))
-    if options.negative_slope is not None:
-        x = F.leaky_relu(x, options.negative_slope)
+    activate = _activate if options.norm is None else _activate_in_region
+    x = activate(x, scale, shift, slope, addend, options.norm, options.eps, options.negative_slope)
     if weight is None:
         return x
 
@@ -97,9 +88,20 @@ def leaky_relu_tangent(
     return tangent, combined.to(x.dtype)
 
 
-@mark_cpu_region
-def _normalize(x: Tensor, scale: Tensor | None, shift: Tensor | None, adaptive: bool, eps: float, slope: Any) -> Tensor:
-    return run_backend("instance_norm_affine", "torch", x, scale, shift, float(adaptive), eps, slope)
+def _activate(
+    x: Tensor, scale: Any, shift: Any, slope: Any, addend: Any, norm: str | None, eps: float, fixed_slope: float | None
+) -> Tensor:
+    if norm is not None:
+        norm_slope, fixed_slope = (1, fixed_slope) if fixed_slope is None or addend is not None else (fixed_slope, None)
+        x = run_backend("instance_norm_affine", "torch", x, scale, shift, float(norm == "adain"), eps, norm_slope)
+    elif scale is not None or shift is not None:
+        x = reference.apply_activation(ConvInputs(x, scale=scale, shift=shift), ConvOptions())
+    x = x if addend is None else x + addend
+    x = x if slope is None else F.prelu(x, slope.to(x.dtype))
+    return x if fixed_slope is None else F.leaky_relu(x, fixed_slope)
+
+
+_activate_in_region = mark_cpu_region(_activate)
 
 
 def _scale_in_place(x: Tensor, factor: float) -> Tensor:

@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch.nn.grad
 from torch import Tensor
+from torch.compiler import is_compiling, is_exporting
 
 from ..dispatch import is_transformed
 from . import windows, winograd
 
 # With fewer channels on either side, or fewer pixels in a batch, Winograd's transforms cost more than they save.
-MIN_WINOGRAD_CHANNELS, MIN_WINOGRAD_GRADIENT_CHANNELS, MIN_WINOGRAD_PIXELS = 128, 64, 1024
+MIN_WINOGRAD_CHANNELS, MIN_WINOGRAD_PIXELS = 128, 1024
 MIN_MATRIX_CHANNELS, MIN_MATRIX_NUMEL = 32, 2**19  # of the input, for the weight gradient as a matrix product
 # For 16-bit weight gradients oneDNN transposes each whole image, and one of this size does not stay in the cache.
 MIN_NUMEL_FOR_STRIPS = 2**23
@@ -23,11 +25,12 @@ STRIP_HEIGHT = 32
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1, padding: int = 0) -> Tensor:
-    if _needs_gradient(x, weight, bias):
-        if _uses_winograd(x, weight.shape, stride) or (weight.requires_grad and _is_large(x, weight.shape, stride)):
-            return _Conv.apply(x, weight, bias, stride, padding, False)
-    elif _uses_winograd(x, weight.shape, stride):
-        return winograd.convolve(x, weight, bias, padding)
+    uses_winograd = _uses_winograd(x, weight.shape, stride)
+    if not _needs_gradient(x, weight, bias):
+        if uses_winograd:
+            return winograd.convolve(x, weight, bias, padding)
+    elif (uses_winograd and not is_compiling()) or (weight.requires_grad and _is_large(x, weight.shape, stride)):
+        return _Conv.apply(x, weight, bias, stride, padding, False)
     return F.conv2d(x, weight, bias, stride, padding)
 
 
@@ -40,12 +43,12 @@ def conv_transpose2d(x: Tensor, weight: Tensor, stride: int = 1, padding: int = 
 
 
 def conv2d_weight(x: Tensor, shape: Sequence[int], grad: Tensor, stride: int = 1, padding: int = 0) -> Tensor:
-    if not _needs_gradient(x, grad) and _is_large(x, shape, stride) and grad.dtype == x.dtype:
-        if _uses_winograd(x, shape, stride, MIN_WINOGRAD_GRADIENT_CHANNELS):
+    if not _needs_gradient(x, grad) and grad.dtype == x.dtype:
+        if _uses_winograd(x, shape, stride) and not is_compiling():
             return winograd.compute_weight_gradient(x, grad, padding)
-        if x.dtype == torch.float32:
+        if _is_large(x, shape, stride) and x.dtype == torch.float32:
             return windows.compute_weight_gradient(x, grad, shape[-1], stride, padding)
-        if padding == 1:
+        if _is_large(x, shape, stride) and padding == 1:
             return _sum_strip_gradients(x, shape, grad)
     return torch.nn.grad.conv2d_weight(x, shape, grad, stride, padding)
 
@@ -76,33 +79,39 @@ class _Conv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), grad = ctx.saved_tensors, grad.contiguous(memory_format=torch.channels_last)
+        stride, padding = ctx.geometry
         if not ctx.transposed:
-            return *compute_gradients(grad, x, weight, *ctx.geometry, ctx.needs_input_grad), None, None, None
-        dx = conv2d(grad, weight, None, *ctx.geometry) if ctx.needs_input_grad[0] else None
-        return dx, conv2d_weight(grad, weight.shape, x, *ctx.geometry), None, None, None, None
+            return *compute_gradients(grad, x, weight, stride, padding, ctx.needs_input_grad), None, None, None
+        dx = conv2d(grad, weight, None, stride, padding) if ctx.needs_input_grad[0] else None
+        return dx, conv2d_weight(grad, weight.shape, x, stride, padding), None, None, None, None
 
 
 def _needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
+@torch.compiler.assume_constant_result
+def _has_full_precision_products() -> bool:
+    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+
+
 def _is_supported(x: Tensor) -> bool:
-    """Compilers and function transforms get PyTorch's operators, and so do products of reduced precision."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu or x.stride(1) != 1 or is_transformed():
+    """Exports and function transforms get PyTorch's operators, and so do float32 products of reduced precision."""
+    if is_exporting() or type(x) is not Tensor or not x.is_cpu or x.stride(1) != 1 or is_transformed():
         return False
     if x.dtype != torch.float32:
         return x.itemsize == 2 and (not torch.is_autocast_enabled("cpu") or x.dtype == torch.get_autocast_dtype("cpu"))
-    return not torch.is_autocast_enabled("cpu") and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    return not torch.is_autocast_enabled("cpu") and _has_full_precision_products()
 
 
-def _uses_winograd(x: Tensor, shape: Sequence[int], stride: int, min_channels: int | None = None) -> bool:
-    is_wide = min(shape[0], shape[1]) >= (min_channels or MIN_WINOGRAD_CHANNELS) and shape[-1] == 3 and stride == 1
+def _uses_winograd(x: Tensor, shape: Sequence[int], stride: int) -> bool:
+    is_wide = min(shape[0], shape[1]) >= MIN_WINOGRAD_CHANNELS and shape[-1] == 3 and stride == 1
     return is_wide and x.dtype == torch.float32 and _is_supported(x) and x.numel() >= MIN_WINOGRAD_PIXELS * x.shape[1]
 
 
 def _is_large(x: Tensor, shape: Sequence[int], stride: int) -> bool:
     """Return whether a weight gradient has a faster algorithm than oneDNN's."""
-    if shape[-1] == 1 or shape[1] < MIN_MATRIX_CHANNELS or not _is_supported(x):
+    if is_compiling() or shape[-1] == 1 or shape[1] < MIN_MATRIX_CHANNELS or not _is_supported(x):
         return False
     if x.dtype == torch.float32:
         return x.numel() >= MIN_MATRIX_NUMEL

@@ -20,6 +20,7 @@ from .reference import MIDDLE_INDEX, VALUES_PER_CELL, expand_reduced_grid, upcas
 
 STRIP_NUMEL = 2**21  # elements that a CPU upsamples at a time, so that the copies stay in cache
 PIVOT_ROW_STEP = 16
+MIN_BROADCAST_CHANNELS = 32  # ATen vectorizes over the innermost broadcast, and no further
 
 
 class _Options(NamedTuple):
@@ -61,6 +62,14 @@ def _materialize(*values: Tensor) -> tuple[Tensor, ...]:
     return torch.stack(values).unbind()
 
 
+def _prepare_broadcast(values: Tensor, x: Tensor, options: _Options) -> Tensor:
+    """Cast `values` for an elementwise operation with `x`. For a narrow channels-last `x`, repeat them along a row."""
+    values, is_narrow = values.to(x.dtype), x.shape[1] < MIN_BROADCAST_CHANNELS
+    if options.compiled or not (is_narrow and x.is_cpu and x.stride(1) == 1):
+        return values
+    return values.expand(-1, -1, -1, x.shape[3]).movedim(1, 3).contiguous().movedim(3, 1)
+
+
 def _compute_mean(x: Tensor, options: _Options) -> Tensor:
     if options.norm == "positional":
         return upcast_to_fp32(x.mean(options.channel_dim, keepdim=True))
@@ -92,10 +101,9 @@ def _compute_gradients(
     constant = (x_coefficient * mean).addcmul_(gain, mean_dy).neg_()
     if options.compiled and options.norm != "positional":
         x_coefficient, constant = _materialize(x_coefficient, constant)
-    grad_x = torch.addcmul(
-        constant.to(x.dtype), x, x_coefficient.to(x.dtype), out=None if options.compiled else product
-    )
-    return grad_x.addcmul_(grad, gain.to(x.dtype)), mean_dy_xhat, mean_dy
+    constant, x_coefficient, gain = (_prepare_broadcast(each, x, options) for each in (constant, x_coefficient, gain))
+    grad_x = torch.addcmul(constant, x, x_coefficient, out=None if options.compiled else product)
+    return grad_x.addcmul_(grad, gain), mean_dy_xhat, mean_dy
 
 
 def _apply_activation(y: Tensor, slope: float) -> Tensor:
@@ -114,7 +122,7 @@ class _EagerNorm(torch.autograd.Function):
         bias = (mean * gain).neg_() if shift is None else torch.addcmul(shift, mean, gain, value=-1)
         ctx.save_for_backward(x, scale, shift, mean, rstd, gain)
         ctx.options = options
-        return torch.addcmul(bias.to(x.dtype), x, gain.to(x.dtype), out=squares)
+        return torch.addcmul(_prepare_broadcast(bias, x, options), x, _prepare_broadcast(gain, x, options), out=squares)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -172,7 +180,7 @@ def _apply_batch_norm(x: Tensor, scale: Tensor | None, shift: Tensor | None, eps
 
 def _center(x: Tensor, options: _Options) -> Tensor:
     """Subtract the rounded mean. No norm depends on a constant shift, so the shift needs no gradient."""
-    return x - _compute_mean(x.detach(), options).to(x.dtype)
+    return x - _prepare_broadcast(_compute_mean(x.detach(), options), x, options)
 
 
 def _normalize_eagerly(x: Tensor, scale: Tensor | None, shift: Tensor | None, options: _Options) -> Tensor:

@@ -49,9 +49,9 @@ def test_routes_command_bounds_each_route_above_its_floor():
 @pytest.mark.parametrize(
     ("model", "architecture", "limits"),
     [
-        ("bottleneck", 90, {"bound_ms": 42, "launch_count": 3650, "compilation_count": 120}),
+        ("bottleneck", 90, {"bound_ms": 41, "launch_count": 3600, "compilation_count": 120}),
         ("bottleneck", 80, {"bound_ms": 83.5, "launch_count": 3700, "compilation_count": 120}),
-        ("cfft", 90, {"bound_ms": 45, "launch_count": 3000, "compilation_count": 245}),
+        ("cfft", 90, {"bound_ms": 45, "launch_count": 3000, "compilation_count": 180}),
     ],
 )
 def test_step_stays_within_its_bounds(model, architecture, limits):

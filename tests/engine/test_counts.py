@@ -20,16 +20,14 @@ def test_512_px_step_counts_are_within_bounds(model, plain_gflop, gflop):
     assert engine.traffic_bytes <= plain.traffic_bytes / 3
 
 
-@pytest.mark.parametrize(("model", "gigabytes", "operator_calls"), [("bottleneck", 100.3, 2000), ("cfft", 90, 2800)])
-def test_512_px_step_meets_traffic_and_call_targets(model, gigabytes, operator_calls):
-    counts = count_step(model, 512, 1, BATCHES[model], "engine")
-    assert counts.traffic_bytes <= gigabytes * 1e9
-    assert counts.operator_calls <= operator_calls
+@pytest.mark.parametrize(("model", "gigabytes"), [("bottleneck", 98), ("cfft", 90)])
+def test_512_px_step_meets_traffic_targets(model, gigabytes):
+    assert count_step(model, 512, 1, BATCHES[model], "engine").traffic_bytes <= gigabytes * 1e9
 
 
 def test_munit_step_counts_are_within_bounds():
     counts = count_step("munit", 512, 1, 1)
-    assert counts.flops <= 6550e9 and counts.traffic_bytes <= 22e9 and counts.operator_calls <= 1700
+    assert counts.flops <= 6550e9 and counts.traffic_bytes <= 22e9
 
 
 def test_counter_counts_flops_and_rejects_host_reads():

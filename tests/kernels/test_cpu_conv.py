@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 from allaprima import kernels
 from allaprima.kernels.conv import reference
@@ -61,6 +62,20 @@ def test_second_derivatives_and_transforms_equal_the_formula(name):
     actual, expected = map(differentiate, OPERATORS_AND_REFERENCES[name], (torch.float32, torch.float64))
     for a, b in zip(actual, expected, strict=True):
         assert (a - b).norm() <= 1e-5 * b.norm()
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_compiled_inference_uses_winograd_and_an_export_does_not(needs_gradient):
+    class Layer(torch.nn.Module):
+        def forward(self, *inputs):
+            return kernels.fused_conv2d(*inputs, backend="torch")
+
+    inputs = tuple(x.requires_grad_(needs_gradient) for x in create_inputs(2, 6, 7))
+    backend = AotEagerAndRecordGraphs()
+    output = torch.compile(Layer(), fullgraph=True, backend=backend)(*inputs)
+    torch.testing.assert_close(output, F.conv2d(*inputs, padding=1), rtol=1e-4, atol=1e-4)
+    assert ("winograd" in backend.graphs[0].code) != needs_gradient
+    assert "allaprima" not in torch.export.export(Layer(), inputs).graph_module.code
 
 
 def test_vmap_equals_a_loop():
