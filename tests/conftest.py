@@ -44,7 +44,7 @@ def gpu_regions(monkeypatch):
 @pytest.fixture
 def large_map_paths(monkeypatch):
     """Lowers the size thresholds, so that small feature maps take the code paths for large ones."""
-    from allaprima.kernels.conv.fallback import MIN_NUMEL_FOR_BORDER_CORRECTION
+    from allaprima.kernels.library_conv.reflection import MIN_NUMEL_FOR_BORDER_CORRECTION
     from allaprima.kernels.modulation.functional import MIN_MACS
 
     for device in ("cpu", "cuda"):

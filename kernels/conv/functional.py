@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import library_conv
 from ..dispatch import BackendChoice, get_autocast_dtype, is_transformed, register_selector, select_backend
 from ..self_check import SelfCheckCase, register_cases
 from ..validation import check_choice, check_feature_map, check_floating_point, check_tensor
@@ -380,7 +381,7 @@ def reflect_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     """
     _check_conv("reflect_conv2d", x, weight, bias, ConvOptions(padding_mode="reflect"))
     x, weight = x.to(get_autocast_dtype(x)), weight.to(get_autocast_dtype(weight))
-    return fallback.reflect_conv2d(x, weight, None if bias is None else bias.to(get_autocast_dtype(bias)))
+    return library_conv.reflect_conv2d(x, weight, None if bias is None else bias.to(get_autocast_dtype(bias)))
 
 
 _SHAPES = {"x": (2, 16, 12, 10), "weight": (32, 16, 3, 3), "bias": (32,), "scale": (2, 16), "shift": (2, 16)}

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .. import cpu_conv
-from ..conv.fallback import reflection_pad
+from .. import library_conv
 from ..norm.reference import VALUES_PER_CELL, upsample_nearest
 
 Convolution = tuple[Tensor, Tensor]  # weight and bias
@@ -14,8 +13,8 @@ Convolution = tuple[Tensor, Tensor]  # weight and bias
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor, reflect: bool) -> Tensor:
     padding = weight.shape[-1] // 2
     if reflect:
-        return cpu_conv.conv2d(reflection_pad(x, padding), weight, bias)
-    return cpu_conv.conv2d(x, weight, bias, padding=padding)
+        return library_conv.conv2d(library_conv.reflection_pad(x, padding), weight, bias)
+    return library_conv.conv2d(x, weight, bias, padding=padding)
 
 
 def apply_output_convs(hidden: Tensor, output_convs: Sequence[Convolution], reflect: bool) -> list[Tensor]:

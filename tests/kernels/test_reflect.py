@@ -5,14 +5,15 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from allaprima.kernels import reflect_conv2d
-from allaprima.kernels.conv import fallback, reference
+from allaprima.kernels.conv import reference
+from allaprima.kernels.library_conv import reflection
 from tests.kernels.helpers import DEVICE
 from tests.seeded import create_normal
 
 
 @pytest.fixture(params=[0, 2**40], ids=["borders", "copy"], autouse=True)
 def padding_path(request, monkeypatch):
-    monkeypatch.setattr(fallback, "MIN_NUMEL_FOR_BORDER_CORRECTION", dict.fromkeys(("cpu", "cuda"), request.param))
+    monkeypatch.setattr(reflection, "MIN_NUMEL_FOR_BORDER_CORRECTION", dict.fromkeys(("cpu", "cuda"), request.param))
 
 
 def create_inputs(shape, memory_format=torch.contiguous_format, dtype=torch.float64):

@@ -1,4 +1,4 @@
-"""Selects the algorithm of a zero-padded convolution and of each gradient. Filters are square.
+"""Selects the algorithm of a zero-padded convolution and of each gradient on a CPU. Filters are square.
 
 oneDNN computes a float32 convolution and its input gradient near the peak rate, so only fewer products are faster.
 Its weight gradient of a large channels-last map reaches a third of that rate or less.

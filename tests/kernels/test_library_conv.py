@@ -10,7 +10,7 @@ from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 from allaprima import kernels
 from allaprima.kernels.conv import reference
-from allaprima.kernels.cpu_conv import functional, windows, winograd
+from allaprima.kernels.library_conv import functional, windows, winograd
 from tests.kernels.helpers import assert_matches
 from tests.seeded import create_normal
 
