@@ -32,10 +32,12 @@ class Specialization(NamedTuple):
 def specialize_launch(kernel: Any, args: tuple[Any, ...], config: dict[str, Any]) -> Specialization:
     """Replace each argument by a representative of the values that Triton compiles alike."""
     options = dict(zip(kernel.arg_names, args, strict=False)) | config
+    arguments = {}  # Triton's cache key ignores the order of the arguments, but not that of the launch options
     for parameter in kernel.params:
-        if parameter.name in options and not parameter.is_constexpr:
-            options[parameter.name] = _generalize(options[parameter.name], not parameter.do_not_specialize)
-    return Specialization(f"{kernel.fn.__module__}:{kernel.fn.__name__}", tuple(sorted(options.items())))
+        value = options.pop(parameter.name, parameter.default)
+        specializes = not parameter.do_not_specialize
+        arguments[parameter.name] = value if parameter.is_constexpr else _generalize(value, specializes)
+    return Specialization(f"{kernel.fn.__module__}:{kernel.fn.__name__}", tuple((arguments | options).items()))
 
 
 def _generalize(value: Any, specializes: bool) -> Any:

@@ -12,7 +12,7 @@ from .specs import Stage, WeightGradient
 MIN_MACS, MIN_NUMEL = 2**28, 2**23
 MAX_ROW_CHANNELS = 64  # on the side that a row kernel streams; the filter must fit in shared memory
 MAX_ROW_TAPS = 3  # per stride; each needs an accumulator
-MAX_GRADIENT_REGISTERS = 144  # of a thread, for the weight gradient's accumulators
+MAX_GRADIENT_REGISTERS = 144  # of a thread, for the weight gradient's accumulators; half or less without wgmma
 
 
 class LaunchConfig(NamedTuple):
@@ -57,8 +57,10 @@ def list_conv_routes(stage: Stage) -> list[Route]:
         # An image's few channels share one chunk with their neighboring taps'.
         block_k = _round_block(in_channels * tap_count if in_channels < 16 else in_channels, 64)
         # A reduction needs two more tiles in registers, and the largest filter would exceed shared memory.
-        block_n = _round_block(out_channels, 32 if stage.reduction or tap_count * in_channels > 192 else 64)
-        return [*routes, Route("row", LaunchConfig(64 if _has_wgmma(stage.x) else 32, block_n, block_k, 4, 2, 528))]
+        is_largest, has_wgmma = tap_count * in_channels > 192, _has_wgmma(stage.x)
+        block_n = _round_block(out_channels, 32 if stage.reduction or is_largest else 64)
+        stage_count = 1 if is_largest and not has_wgmma else 2
+        return [*routes, Route("row", LaunchConfig(64 if has_wgmma else 32, block_n, block_k, 4, stage_count, 528))]
     fuses_pass = not stage.epilogue.is_identity() or stage.reduction or geometry.reflect
     if in_channels % 16 == 0 and out_channels % 16 == 0 and fuses_pass and not folds_mirrors and stage.shortcut is None:
         routes.append(Route("gemm", LaunchConfig(128, _round_block(out_channels, 128), 64, 8, 3)))
@@ -72,7 +74,7 @@ def list_weight_gradient_routes(problem: WeightGradient) -> list[Route]:
         return [Route("cudnn")]
     block_k, has_wgmma = _round_block(in_channels * size, 64), _has_wgmma(problem.x)
     row_count = size * cdiv(size * in_channels, block_k) * block_k  # of all accumulators together
-    register_count = MAX_GRADIENT_REGISTERS if has_wgmma else MAX_GRADIENT_REGISTERS // 2
+    register_count = MAX_GRADIENT_REGISTERS if has_wgmma else 64 if problem.geometry.reflect else 72
     block_n = _round_block(out_channels, 64)
     warp_count = 4 if has_wgmma and row_count * block_n <= 128 * register_count else 8
     while row_count * block_n > 256 * register_count:

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
 
 from ..dispatch import is_transformed
+from ..launch import allocate_map, get_memory_format
+from ..library import register_operator
 from . import windows, winograd
 
 # With fewer channels on either side, or fewer pixels in a batch, Winograd's transforms cost more than they save.
@@ -28,7 +30,7 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 
     uses_winograd = _uses_winograd(x, weight.shape, stride)
     if not _needs_gradient(x, weight, bias):
         if uses_winograd:
-            return winograd.convolve(x, weight, bias, padding)
+            return (_conv2d_operator if is_compiling() else winograd.convolve)(x, weight, bias, padding)
     elif (uses_winograd and not is_compiling()) or (weight.requires_grad and _is_large(x, weight.shape, stride)):
         return _Conv.apply(x, weight, bias, stride, padding, False)
     return F.conv2d(x, weight, bias, stride, padding)
@@ -67,6 +69,16 @@ def compute_gradients(
     return dx, dweight, grad.sum((0, 2, 3)) if output_mask[2] else None
 
 
+def _allocate_output(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+    return allocate_map(x, (x.shape[0], weight.shape[0], *(length + 2 * padding - 2 for length in x.shape[2:])))
+
+
+@register_operator("winograd_conv2d", fake=_allocate_output)
+def _conv2d_operator(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+    """Select the algorithm at run time. A compiler would unroll the loop over chunks."""
+    return conv2d(x, weight, bias, 1, padding).contiguous(memory_format=get_memory_format(x))
+
+
 class _Conv(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -90,18 +102,14 @@ def _needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
-@torch.compiler.assume_constant_result
-def _has_full_precision_products() -> bool:
-    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
-
-
 def _is_supported(x: Tensor) -> bool:
     """Exports and function transforms get PyTorch's operators, and so do float32 products of reduced precision."""
     if is_exporting() or type(x) is not Tensor or not x.is_cpu or x.stride(1) != 1 or is_transformed():
         return False
     if x.dtype != torch.float32:
         return x.itemsize == 2 and (not torch.is_autocast_enabled("cpu") or x.dtype == torch.get_autocast_dtype("cpu"))
-    return not torch.is_autocast_enabled("cpu") and _has_full_precision_products()
+    mkldnn: Any = torch.backends.mkldnn
+    return not torch.is_autocast_enabled("cpu") and (is_compiling() or mkldnn.matmul.fp32_precision in ("none", "ieee"))
 
 
 def _uses_winograd(x: Tensor, shape: Sequence[int], stride: int) -> bool:

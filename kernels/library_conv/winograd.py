@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..launch import cdiv
-from ..library import register_operator
 from .windows import Chunk, extract_windows, list_chunks
 
 CHUNK_WINDOW_COUNT = 256  # amortizes reading the transformed filter
@@ -33,12 +32,6 @@ FILTER_TRANSFORM = (
 OUTPUT_TRANSFORM = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1))
 
 
-def _allocate_output(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
-    shape = x.shape[0], weight.shape[0], *(length + 2 * padding - 2 for length in x.shape[2:])
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-
-
-@register_operator("winograd_conv2d", fake=_allocate_output)  # a compiler would unroll the loop over chunks
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
     inputs, filters, outputs = map(x.new_tensor, (INPUT_TRANSFORM, FILTER_TRANSFORM, OUTPUT_TRANSFORM))
     height, width = (length + 2 * padding - 2 for length in x.shape[2:])
