@@ -45,9 +45,15 @@ def _store_tile(Matrix: T, value: T, row: T, column: T, row_count: T, column_cou
 
 @triton.jit
 def _evaluate_gelu(z: T) -> tuple[T, T]:
-    """Return the GELU and its derivative."""
-    cdf = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
-    return z * cdf, cdf + z * 0.3989422804014327 * tl.exp(-0.5 * z * z)
+    """Return the GELU and its derivative, which share one exponential.
+
+    The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun. Its absolute error of 7.5e-8 is that of
+    `0.5 + 0.5 * erf` in float32, which needs twice the instructions.
+    """
+    density, t = 0.3989422804014327 * tl.exp2(-0.7213475204444817 * z * z), 1 / (1 + 0.2316419 * tl.abs(z))
+    tail = density * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    cdf = tl.where(z > 0, 1 - tail, tail)
+    return z * cdf, cdf + z * density
 
 
 @triton.jit
