@@ -28,10 +28,11 @@ DOMAINS = ["cat", "dog", "wild"]
 
 
 def get_tuned_config(runtime: Runtime) -> BaselineConfig:
-    """Return the config with every optimization enabled. `test_baseline_options.py` disables them one at a time."""
+    """Return the fastest config for a training step. `test_baseline_options.py` changes one option at a time."""
     return BaselineConfig(
         autocast=runtime.dtype if runtime.dtype.itemsize == 2 else None,
-        channels_last=True,
+        # oneDNN's float32 weight gradients are up to six times slower in channels-last.
+        channels_last=runtime.device.type != "cpu" or runtime.dtype.itemsize == 2,
         fused_adam=True,
         rewrites=True,
         freeze_networks=True,

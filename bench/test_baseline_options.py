@@ -12,7 +12,7 @@ from bench.steps import STEP_BUILDERS, get_tuned_config
 EAGER_VARIANTS = {
     "tuned": {},
     "no-rewrites": {"rewrites": False},
-    "channels-first": {"channels_last": False},
+    "other-layout": {"channels_last": not get_tuned_config(Runtime(DEVICE, DTYPE)).channels_last},
     "unfused-adam": {"fused_adam": False},
     "no-freezing": {"freeze_networks": False},
     "native-r1": {"transposed_r1": False},

@@ -1,5 +1,7 @@
 """The training step of each model, against the plain and the tuned baseline."""
 
+import os
+
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from bench.steps import STEP_BUILDERS, get_tuned_config
 # On a GPU, the papers' batch sizes if the plain baseline and the other contenders' CUDA graphs fit in memory.
 MEMORY_GIB = torch.cuda.mem_get_info()[1] >> 30 if DEVICE.type == "cuda" else 0
 BATCH_SIZES = {"bottleneck": min(8, max(1, MEMORY_GIB // 9)), "cfft": min(4, max(1, MEMORY_GIB // 28)), "munit": 1}
+HOST_MEMORY_GIB = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30
 CASES = {
     "128-quarter-eager": (128, 1 / 4, False),  # as in a short run, where compilation takes longer than it saves
     "128-eager": (128, 1, False),
@@ -41,12 +44,15 @@ def get_marks(model, name):
 )
 def test_step(run_benchmark, model, name, size, width, use_compile, contender):
     runtime, batch_size = Runtime(DEVICE, DTYPE, use_compile), BATCH_SIZES[model]
+    baselines = {"tuned": get_tuned_config(runtime), "plain": BaselineConfig()}
+    if (model, size, DEVICE.type) == ("cfft", 512, "cpu") and HOST_MEMORY_GIB < 30:
+        del baselines["plain"]
+        if contender == "plain":
+            pytest.skip("the plain baseline needs 32 GB of memory")
     run_benchmark(
         f"train-{model}-{name}",
         contender,
-        lambda: STEP_BUILDERS[model](
-            size, width, batch_size, runtime, {"tuned": get_tuned_config(runtime), "plain": BaselineConfig()}
-        ),
+        lambda: STEP_BUILDERS[model](size, width, batch_size, runtime, baselines),
         images=batch_size,
         flops=batch_size * count_step_flops(model, size, width),
         seconds=2,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._inductor import config as inductor_config
 
 from bench.baselines.config import BaselineConfig
 
@@ -27,7 +28,11 @@ class BaselineTrainer(ABC):
         """Run one iteration on a batch with the engine's keys, and return the loss terms."""
         inputs = self.prepare_inputs(batch, step)
         # Past its default limit of 8 graphs per function, torch.compile would fall back to eager execution.
-        with torch.compiler.config.patch(recompile_limit=256):
+        # Inductor's layout optimization would make every convolution channels-last.
+        with (
+            torch.compiler.config.patch(recompile_limit=256),
+            inductor_config.patch(layout_optimization=self.config.channels_last),
+        ):
             losses = self._graph.run(self.run_updates, inputs) if self._graph else self.run_updates(inputs)
         # The EMA weight is a step-dependent Python scalar, so this update stays outside the CUDA graph.
         ema_weight = 1 - min(0.999, (1 + step) / (10 + step))
