@@ -22,9 +22,9 @@ from bench.steps import DOMAINS
 from bench.test_translation import build_bottleneck
 
 PHOTO_FLAGS = {
-    "jpeg-to-jpeg": ("jpg", "--format=jpeg"),
-    "heic-to-jpeg": ("heic", "--format=jpeg"),
-    "jpeg-to-webp": ("jpg", "--format=webp"),
+    "jpeg-to-jpeg": ("a.jpg", "--format=jpeg"),
+    "heic-to-jpeg": ("b.heic", "--format=jpeg"),
+    "jpeg-to-webp": ("a.jpg", "--format=webp"),
 }
 # Linux reports a process's own peak in VmHWM, whereas `ru_maxrss` includes that of the parent at the time of the fork.
 PEAK_MEMORY_SCRIPT = """
@@ -67,10 +67,10 @@ def test_photo_at_source_size(run_benchmark, run, tmp_path, width, contender):
     def build_calls():
         photo = load_demo_photos()["chelsea"].resize((width, width * 3 // 4))
         photo.save(tmp_path / "a.jpg", quality=92)
-        pillow_heif.from_pillow(photo).save(tmp_path / "a.heic", enc_params={"preset": "ultrafast"})
+        pillow_heif.from_pillow(photo).save(tmp_path / "b.heic", enc_params={"preset": "ultrafast"})
         return {
-            name: create_call(run, tmp_path / f"a.{suffix}", "--output-size=source", flag)
-            for name, (suffix, flag) in PHOTO_FLAGS.items()
+            name: create_call(run, tmp_path / file, "--output-size=source", flag)
+            for name, (file, flag) in PHOTO_FLAGS.items()
         }
 
     run_benchmark(f"translate-photo-{width}", contender, build_calls, tolerance=None, images=1)
