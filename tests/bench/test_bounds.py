@@ -50,7 +50,7 @@ def test_routes_command_bounds_each_route_above_its_floor():
     ("model", "architecture", "limits"),
     [
         ("bottleneck", 90, {"bound_ms": 41, "launch_count": 3600, "compilation_count": 120}),
-        ("bottleneck", 80, {"bound_ms": 83.5, "launch_count": 3700, "compilation_count": 120}),
+        ("bottleneck", 80, {"bound_ms": 81.5, "launch_count": 3700, "compilation_count": 120}),
         ("cfft", 90, {"bound_ms": 45, "launch_count": 3000, "compilation_count": 180}),
     ],
 )
