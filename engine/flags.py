@@ -17,9 +17,10 @@ def _parse_seed(text: str) -> int:
     return int(text)
 
 
-def create_run_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+def create_run_parser(command: str, description: str | None, is_optional: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"allaprima {command}", description=description, allow_abbrev=False)
-    parser.add_argument("run", metavar="RUN", help="run directory, model file, checkpoint, or hub id OWNER/NAME")
+    text = "run directory, model file, checkpoint, or hub id OWNER/NAME"
+    parser.add_argument("run", metavar="RUN", nargs="?" if is_optional else None, help=text)
     return parser
 
 

@@ -18,8 +18,8 @@ from allaprima.engine.training.loop import train
 from experiments import trials
 
 PAPER_FLAGS = {"bottleneck": ["--preset=afhq"], "cfft": ["--preset=ade20k", "--requires=nothing"]}
-METRICS = {"bottleneck": ["kid", "domain_accuracy", "leakage"], "cfft": ["kid", "leakage"]}
-COLUMNS = {"kid": "KID ↓", "domain_accuracy": "Domain accuracy ↑", "structure": "Structure ↑"}
+METRICS = ["kid", "leakage"]
+COLUMNS = {"kid": "KID ↓", "structure": "Structure ↑"}
 
 
 class Timer:
@@ -40,7 +40,7 @@ def measure_curve(settings: Settings, durations: Sequence[int], evaluate_model: 
     for previous, duration in zip([0, *durations], durations, strict=False):
         model = train(settings, [Timer(duration - previous)])
         values = {result.metric: result.value for result in evaluate_model(model) if not result.source_domain}
-        scores = {title: values[metric] for metric, title in COLUMNS.items() if metric in values}
+        scores = {title: values[metric] for metric, title in COLUMNS.items()}
         rows.append({"Seconds": duration, "Steps": model.step, **scores})
     return rows
 
@@ -71,7 +71,7 @@ def main() -> None:
         raise UsageError(f"{existing[0]} exists, and a timed run cannot resume; choose another --out")
     inputs = runs[0][1].model_dump(include={"masks", "conditions"})
     protocol: dict[str, Any] = {"inception": "torchvision", "outputs": 2} | ({} if inputs else {"styles": "reference"})
-    evaluate_model = partial(evaluate, data=data, metrics=METRICS[options.model], **inputs, **protocol)
+    evaluate_model = partial(evaluate, data=data, metrics=METRICS, **inputs, **protocol)
     rows = [
         {"Settings": name, "Seed": settings.seed, **row}
         for name, settings in runs

@@ -188,7 +188,6 @@ def test_table_extracts_content_from_photos(run_table):
 
 def test_curves_resume_training_between_evaluations(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(evaluator, "load_inception", lambda _: PooledColors())
-    monkeypatch.setitem(curves.METRICS, "bottleneck", ["kid", "leakage"])
     for split in ("train", "val"):
         write_domains(tmp_path / "data" / split)
     flags = f"--data={tmp_path / 'data'} --out={tmp_path / 'out'} --seconds 2 1 --variants fast --size=32 --width=1/16"

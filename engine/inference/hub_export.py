@@ -23,6 +23,7 @@ CARD_FILE = "README.md"
 CARD_SIGNATURE = re.compile(rb"""^library_name:\s*["']?allaprima["']?\s*$""", re.MULTILINE)
 # The files that training writes. Results of version 0.1.0 name no file.
 RUN_MODEL_NAME = re.compile(r"((model|best|best-.+-\d+|checkpoints/\d+)\.safetensors)?")
+DIAGNOSTIC_METRICS = {"domain_accuracy", "real_accuracy"}  # a card would present them as quality
 SPLIT_LABELS = {"val": "validation split", "train": "no held-out split"}
 
 
@@ -89,7 +90,7 @@ def _read_provenance(path: Path, step: int) -> tuple[list[MetricResult], RunReco
         # A run's files have the same weights at one step, whereas other files may be unrelated models.
         if (result.model == name or (record and RUN_MODEL_NAME.fullmatch(result.model)))
         and result.step == step
-        and not (result.source_domain or result.is_outdated)
+        and not (result.source_domain or result.is_outdated or result.metric in DIAGNOSTIC_METRICS)
     }
     return list(latest.values()), record
 
@@ -111,6 +112,7 @@ def _format_result(result: MetricResult, record: RunRecord | None) -> list[str]:
         data.append("the model's data set" if result.data_fingerprint == record["fingerprint"] else "another data set")
     if result.split in SPLIT_LABELS:
         data.append(SPLIT_LABELS[result.split])
-    texts = [f"{result.metric} {'↓' if result.lower_is_better else '↑'}", f"{result.value:.4g}", ", ".join(data)]
+    value = f"{result.value:.4g}" + (f" (95% interval {result.interval})" if result.interval else "")
+    texts = [f"{result.metric} {'↓' if result.lower_is_better else '↑'}", value, ", ".join(data)]
     texts += [result.styles, result.sample_counts, network, result.resizing, result.protocol, result.precision]
     return [re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", " ".join(text.split())) for text in texts]

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Protocol, cast
 
 import torch
@@ -18,16 +17,16 @@ from allaprima.engine.data.files import StrPath
 from allaprima.engine.data.images import get_square_box
 from allaprima.engine.errors import UsageError
 from allaprima.engine.inference import Translator
-from allaprima.engine.metrics import probe
+from allaprima.engine.metrics import DISTANCES, probe
+from allaprima.engine.metrics.bootstrap import average_estimates, estimate_mean
 from allaprima.engine.metrics.evaluator import (
-    DISTANCES,
-    FEATURE_NETWORKS,
     GRID_METRICS,
     LEAKAGE_GRID_SIZE,
     EvaluationOptions,
     Evaluator,
     create_translation_score,
 )
+from allaprima.engine.metrics.scorer import FEATURE_NETWORKS
 from allaprima.engine.metrics.translations import Rows, Translation
 from allaprima.engine.storage.results import MetricResult
 
@@ -113,7 +112,9 @@ class DomainEvaluator(Evaluator):
 
     def compute_shift(self, features: Tensor, rows: Rows) -> float:
         domains = rows[0][0].source_domain, rows[0][0].target_domain
-        return probe.compute_domain_shift(features, *map(self._get_domain_centroid, domains))
+        return probe.compute_domain_shift(
+            features.unflatten(0, (len(rows), -1)), *map(self._get_domain_centroid, domains)
+        )
 
     def compute_metrics(self, metrics: Collection[str]) -> Iterator[MetricResult]:
         groups: dict[tuple[str, str], list[MetricResult]] = defaultdict(list)
@@ -185,11 +186,11 @@ class DomainEvaluator(Evaluator):
         yield from self.compute_distances(metrics, self.train_files[target], features, rows, styles=styles)
         create_result = partial(self.create_result, styles=styles, generated=len(rows) * len(rows[0]))
         if diversities:
-            value = float(torch.stack(diversities).mean())
+            value = estimate_mean(torch.stack(diversities))
             yield create_result("lpips_diversity", value, network=self.networks["lpips"].network)
         if "domain_accuracy" in metrics:
-            value = self._compute_accuracy(features["dinov2"], target)
-            yield create_result("domain_accuracy", value, **self.describe_network("dinov2"))
+            accuracy = self._compute_accuracy(features["dinov2"].unflatten(0, (len(rows), -1)), target)
+            yield create_result("domain_accuracy", accuracy, **self.describe_network("dinov2"))
 
     def _get_domain_centroid(self, domain: str) -> Tensor:
         if domain not in self._centroids:
@@ -204,7 +205,7 @@ class DomainEvaluator(Evaluator):
         """Return the probe's accuracy on the validation images, with the same weight for each target domain."""
         targets = dict.fromkeys(target for _, target in self.pairs)
         features = {name: self.get_real_features("dinov2", self.validation_files[name]) for name in targets}
-        value = fmean(self._compute_accuracy(features[name], name) for name in targets)
+        value = average_estimates(self._compute_accuracy(features[name], name) for name in targets)
         fields = self.describe_network("dinov2")
         count = sum(map(len, features.values()))
         return self.create_result("real_accuracy", value, styles="real images", generated=0, real=count, **fields)
@@ -213,7 +214,7 @@ class DomainEvaluator(Evaluator):
 def _average_results(results: Sequence[MetricResult]) -> MetricResult:
     return replace(
         results[0],
-        value=fmean(result.value for result in results),
+        value=average_estimates(result.value for result in results),
         source_domain="",
         target_domain="",
         generated=sum(result.generated for result in results),

@@ -1,10 +1,8 @@
-"""The evaluator base class: options, metric networks, outputs, features of real images and the leakage grid."""
+"""The base class of a model's evaluator: its options, its outputs and the leakage grid."""
 
 import os
-import random
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import batched
@@ -14,33 +12,22 @@ from typing import Any, ClassVar
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from tqdm import tqdm
 
-from allaprima.engine.data import TrainingData, read_tensor
+from allaprima.engine.data import TrainingData
 from allaprima.engine.data.files import StrPath
 from allaprima.engine.errors import UsageError
 from allaprima.engine.inference import Translator
-from allaprima.engine.metrics.cache import get_cached_features
-from allaprima.engine.metrics.distances import check_sample_count, compute_fid, compute_kid
 from allaprima.engine.metrics.leakage import compute_leakage
 from allaprima.engine.metrics.probe import compute_centroid, compute_translation_score
+from allaprima.engine.metrics.scorer import FEATURE_NETWORKS, Scorer
 from allaprima.engine.metrics.translations import OutputNames, Rows, Translation, find_outputs, index_references
 from allaprima.engine.pretrained.metric_networks import load_dinov2, load_inception, load_lpips
-from allaprima.engine.runtime.workers import get_worker_count
 from allaprima.engine.storage.files import write_atomic
 from allaprima.engine.storage.grids import encode_png, to_uint8
-from allaprima.engine.storage.results import ESTIMATORS, MetricResult
+from allaprima.engine.storage.results import MetricResult
 
-DISTANCES = ("fid", "kid", "kid_dinov2")
 GRID_METRICS = {"leakage", "translation_score"}
-FEATURE_NETWORKS = {"fid": "inception", "kid": "inception"} | dict.fromkeys(
-    ("kid_dinov2", "domain_accuracy", "translation_score"), "dinov2"
-)
-HIGHER_IS_BETTER = {"lpips_diversity", "semantic", "style", "structure"}.union(
-    {"domain_accuracy", "real_accuracy", "domain_shift", "translation_score"}
-)
 LEAKAGE_GRID_SIZE = 16
-FEATURE_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -58,19 +45,25 @@ class EvaluationOptions:
     save_outputs: StrPath | None = None  # write the outputs and their manifest to this new or empty directory
 
 
-class Evaluator(ABC):
+def load_feature_network(network: str, inception: str, size: int) -> nn.Module:
+    """`network` is a value of `FEATURE_NETWORKS`, and `size` that of the images."""
+    return load_inception(inception) if network == "inception" else load_dinov2(size)
+
+
+class Evaluator(Scorer):
     """One evaluation of a model on a data set. Call `prepare_metric` for each metric, then `run`."""
 
     DEFAULT_INCEPTION: ClassVar[str] = "torchvision"
-    REAL_RESIZING: ClassVar[str] = ""  # describes how `read_real_images` differs from `read_images`
-    protocol: str  # names the protocol and the options that change its results
 
     def __init__(self, model: Translator, data: TrainingData, options: EvaluationOptions) -> None:
+        origin: dict[str, Any] = (
+            {"model": str(Path(options.generated).resolve())}
+            if options.generated
+            else {"step": model.step, "precision": str(model.runtime.dtype).removeprefix("torch.")}
+        )
+        super().__init__(model.size, model.device, options.limit, options.seed, origin)
         self.model, self.options = model, options
         self.train_files, self.validation_files = data.files["train"], data.files.get("val", data.files["train"])
-        self.resizing = f"central square to {model.size} px, bicubic"
-        self.networks: dict[str, Any] = {}
-        self._real_features: dict[str, tuple[list[Path], Tensor]] = {}  # the last set of each network
         self._generated_files: dict[str, Path] = {}
 
     @cached_property
@@ -83,48 +76,20 @@ class Evaluator(ABC):
         """The deepest directory that contains all validation images."""
         return Path(os.path.commonpath({file.parent for files in self.validation_files.values() for file in files}))
 
-    def check_metric(self, metric: str) -> None:
-        """Raise `UsageError` if the data set or the options do not allow `metric`."""
-        for count, description in self.get_sample_counts(metric):
-            check_sample_count(metric, min(count, self.options.limit or count), description)
-
     def prepare_metric(self, metric: str) -> None:
         """Validate the image counts of `metric` and load its network, so that errors precede the evaluation."""
         self.check_metric(metric)
-        if FEATURE_NETWORKS.get(metric) == "inception":
-            self.networks["inception"] = load_inception(self.options.inception or self.DEFAULT_INCEPTION)
-        elif FEATURE_NETWORKS.get(metric) == "dinov2":
-            self.networks["dinov2"] = load_dinov2(self.model.size)
+        if network := FEATURE_NETWORKS.get(metric):
+            inception = self.options.inception or self.DEFAULT_INCEPTION
+            self.networks[network] = load_feature_network(network, inception, self.model.size)
         elif metric == "lpips":
             self.networks["lpips"] = load_lpips(self.options.lpips)
 
-    @torch.no_grad()
     def run(self, metrics: Collection[str]) -> list[MetricResult]:
         if self.options.generated:
             translations = self.list_translations(metrics)
             self._generated_files = find_outputs(self.options.generated, translations, self.output_names)
-        networks = nn.ModuleDict(self.networks).to(self.model.device)
-        total = sum(1 for _ in self.list_translations(metrics)) or None
-        progress = tqdm(desc="evaluating", total=total, unit="image", leave=False, disable=self.options.reduced)
-        try:
-            with ThreadPoolExecutor(get_worker_count()) as self.pool, progress as self.progress:
-                return list(self.compute_metrics(metrics))
-        finally:
-            networks.cpu()
-
-    def subsample[Item](self, items: Sequence[Item], max_count: int | None = None) -> list[Item]:
-        """Return a seeded random sample of at most `max_count` and at most `options.limit` items."""
-        count = min(len(items), max_count or len(items), self.options.limit or len(items))
-        return random.Random(self.options.seed).sample(items, count)
-
-    def read_images(self, files: Sequence[Path]) -> Tensor:
-        """Read the center crops of `files` as uint8."""
-        crops = self.pool.map(lambda file: read_tensor(file, self.model.size), files)
-        return to_uint8(torch.cat(list(crops)).to(self.model.device))
-
-    def read_real_images(self, files: Sequence[Path]) -> Tensor:
-        """Read the real images for Inception as uint8."""
-        return self.read_images(files)
+        return self._compute_results(metrics, sum(1 for _ in self.list_translations(metrics)), self.options.reduced)
 
     def read_inputs(self, rows: Sequence[Sequence[Path]]) -> list[Tensor]:
         """Read the center crops of each row's source and conditions as one batch per model input."""
@@ -163,31 +128,6 @@ class Evaluator(ABC):
         is_shared = len({item.reference for item in translations}) == 1
         return self.model.styles(self.read_references(translations[:1] if is_shared else translations))
 
-    def extract_features(self, network: str, images: Tensor) -> Tensor:
-        return torch.cat([self.networks[network](batch) for batch in images.split(FEATURE_BATCH_SIZE)]).cpu()
-
-    def describe_network(self, network: str) -> dict[str, str]:
-        """Return the result fields `network` and `resizing` of a feature network."""
-        module, real_resizing = self.networks[network], self.REAL_RESIZING if network == "inception" else ""
-        return {"network": module.network, "resizing": f"{self.resizing}{real_resizing}, then {module.resizing}"}
-
-    def get_real_features(self, network: str, real_files: Sequence[Path]) -> Tensor:
-        """Return the features of at most `options.limit` of `real_files`, from the cache if possible."""
-        files = sorted(self.subsample(real_files))
-        read_images = self.read_real_images if network == "inception" else self.read_images
-
-        def compute_features() -> Tensor:
-            self.progress.set_postfix_str(f"reading {len(files):,} real images")
-            batches = map(read_images, batched(files, FEATURE_BATCH_SIZE))
-            features = torch.cat([self.extract_features(network, images) for images in batches])
-            self.progress.set_postfix_str("")
-            return features
-
-        if network not in self._real_features or self._real_features[network][0] != files:
-            protocol = "; ".join(self.describe_network(network).values())
-            self._real_features[network] = files, get_cached_features(files, protocol, compute_features)
-        return self._real_features[network][1]
-
     def get_centroid(self, real_files: Sequence[Path]) -> Tensor:
         return compute_centroid(self.get_real_features("dinov2", real_files))
 
@@ -199,23 +139,12 @@ class Evaluator(ABC):
         rows: Rows = (),
         **fields: Any,
     ) -> Iterator[MetricResult]:
-        """Compute the `DISTANCES` in `metrics` between `real_files` and the outputs' `features`, keyed by network.
+        """Compute FID, KID and realism, if in `metrics`, from `real_files` and the outputs' `features` by network.
 
         `rows` are the outputs' translations, from which KID finds those that share a source or a reference. Without
         `rows`, all outputs count as independent.
         """
-        for name in (name for name in DISTANCES if name in metrics):
-            network = FEATURE_NETWORKS[name]
-            real, generated = self.get_real_features(network, real_files), features[network]
-            real, generated = real.to(self.model.device), generated.to(self.model.device)
-            if name == "fid":
-                value = compute_fid(real, generated)
-            elif rows:
-                value = compute_kid(real, generated.unflatten(0, (len(rows), -1)), index_references(rows))
-            else:
-                value = compute_kid(real, generated)
-            counts = {"generated": len(generated), "real": len(real)}
-            yield self.create_result(name, value, **fields, **counts, **self.describe_network(network))
+        return self._compare_features(metrics, real_files, features, index_references(rows) if rows else None, **fields)
 
     def evaluate_grid(self, metrics: Collection[str], rows: Rows, **fields: Any) -> Iterator[MetricResult]:
         """Compute the leakage score with its two factors and, for `translation_score`, the domain shift.
@@ -235,22 +164,6 @@ class Evaluator(ABC):
             fields |= self.describe_network("dinov2")
             yield self.create_result("domain_shift", value, generated=len(images), **fields)
 
-    def create_result(self, metric: str, value: float, **fields: Any) -> MetricResult:
-        origin: dict[str, Any] = (
-            {"model": str(Path(self.options.generated).resolve())}
-            if self.options.generated
-            else {"step": self.model.step, "precision": str(self.model.runtime.dtype).removeprefix("torch.")}
-        )
-        protocol = self.protocol, self.options.limit and f"limit {self.options.limit}", ESTIMATORS.get(metric)
-        return MetricResult(
-            metric=metric,
-            value=value,
-            lower_is_better=metric not in HIGHER_IS_BETTER,
-            seed=self.options.seed,
-            protocol=", ".join(part for part in protocol if part),
-            **{"network": "none", "resizing": self.resizing, **origin, **fields},
-        )
-
     def list_translations(self, metrics: Collection[str]) -> Iterator[Translation]:
         """Yield all that `compute_metrics` passes to `generate_outputs`. Without any, outputs cannot be exchanged."""
         return iter(())
@@ -265,14 +178,6 @@ class Evaluator(ABC):
         model: Translator, data: StrPath, masks: StrPath | None, conditions: Sequence[StrPath], pairs: StrPath | None
     ) -> TrainingData:
         """Return the data set that these arguments of `evaluate` describe."""
-
-    @abstractmethod
-    def get_sample_counts(self, metric: str) -> Iterator[tuple[int, str]]:
-        """Yield the size and a description of each image set of which `metric` needs at least two images."""
-
-    @abstractmethod
-    def compute_metrics(self, metrics: Collection[str]) -> Iterator[MetricResult]:
-        """Yield the results of `metrics`."""
 
 
 def create_translation_score(results: Sequence[MetricResult]) -> MetricResult:

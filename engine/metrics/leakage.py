@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from allaprima.engine.metrics.bootstrap import Estimate, resample_mean
 from allaprima.engine.metrics.distances import check_sample_count
 from allaprima.engine.metrics.swd import build_laplacian_pyramid
 
@@ -27,11 +28,17 @@ def _compute_appearance(images: Tensor) -> Tensor:
     return torch.cat([colors.mean((2, 3)), colors.std((2, 3)), *bands], 1).double()
 
 
-def _compute_edge_map(images: Tensor) -> Tensor:
+def compute_edge_map(images: Tensor) -> Tensor:
     """Return a coarse map of gradient magnitudes that is invariant to color, sign and global contrast."""
     x = F.adaptive_avg_pool2d(images.float(), 2 * EDGE_GRID_SIZE)
     cells = F.avg_pool2d(torch.cat(torch.gradient(x, dim=(2, 3)), 1).norm(dim=1, keepdim=True), 2).flatten(1).double()
     return F.normalize(cells - cells.mean(1, keepdim=True))
+
+
+def compare_edge_maps(sources: Tensor, outputs: Tensor) -> Tensor:
+    """Return the cosines between the (sources, D) edge maps and those of their (sources, outputs, D) outputs."""
+    # Aligned photos share most of their layout, so subtract the mean over sources.
+    return F.cosine_similarity((sources - sources.mean(0))[:, None], outputs - outputs.mean(0), dim=2, eps=1e-6)
 
 
 def compute_leakage(sources: Tensor, references: Tensor, outputs: Tensor) -> LeakageScores:
@@ -40,13 +47,12 @@ def compute_leakage(sources: Tensor, references: Tensor, outputs: Tensor) -> Lea
     # The minimum of one gray level stops a statistic that is constant over the inputs from amplifying noise.
     input_std = torch.cat([_compute_appearance(sources), _compute_appearance(references)]).std(0).clamp(min=1)
     appearance = torch.stack([_compute_appearance(row) for row in outputs]) / input_std
-    total_variance = float(appearance.var((0, 1), correction=0).sum())
-    source_variance = float(appearance.var(0, correction=0).sum(1).mean())
-    source_share = source_variance / total_variance if total_variance > 1e-12 else 1.0
+    appearance -= appearance.mean((0, 1))
+    means, mean_square = resample_mean(appearance), resample_mean(appearance.square().sum(2).mean(1))
+    total_variance = mean_square - means.mean(1).square().sum(1)
+    source_variance = mean_square - means.square().sum(2).mean(1)
+    source_share = torch.where(total_variance > 1e-12, source_variance / total_variance, 1).clamp(0, 1)
 
-    # Aligned photos share most of their layout, so subtract the mean over sources.
-    expected = _compute_edge_map(sources)[:, None]
-    actual = torch.stack([_compute_edge_map(row) for row in outputs])
-    cosines = F.cosine_similarity(expected - expected.mean(0), actual - actual.mean(0), dim=2, eps=1e-6)
-    structure = float(cosines.mean().clamp(0, 1))
-    return LeakageScores(1 - (1 - source_share) * structure, source_share, structure)
+    cosines = compare_edge_maps(compute_edge_map(sources), torch.stack([compute_edge_map(row) for row in outputs]))
+    structure = resample_mean(cosines.mean(1)).clamp(0, 1)
+    return LeakageScores(*map(Estimate.from_values, (1 - (1 - source_share) * structure, source_share, structure)))

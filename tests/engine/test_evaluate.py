@@ -55,7 +55,7 @@ def test_domain_protocol_matches_direct_computation(tmp_path, inception, capsys)
     command = f"{run} --data {data} --outputs 2 --lpips vgg --device cpu --precision fp32".split()
     main(command)
     captured, results = capsys.readouterr(), load_results(run)
-    assert len(results) == (5 * 2 + 4) * (6 + 1) + 2 and "biased upward below 2,048" in captured.err
+    assert len(results) == (8 * 2 + 4) * (6 + 1) + 2 and "biased upward below 2,048" in captured.err
     assert captured.out.splitlines() == list(map(str, results))
     assert "4 generated, 3 real; network: 2×2 colors; resizing: central square to 32 px" in captured.out
     assert "lpips_diversity" in (run / "report.html").read_text()
@@ -100,7 +100,8 @@ def test_unavailable_metric_raises_if_requested_and_is_skipped_otherwise(tmp_pat
     data = write_domain_dataset(tmp_path / "data", [("", 2)], DOMAINS[:2])
     results = evaluate(model, data, outputs=2, log=messages.append)
     assert {result.metric for result in results} == {"fid", "kid", "kid_dinov2", "domain_accuracy"}.union(
-        {"real_accuracy", "leakage", "source_share", "structure", "domain_shift", "translation_score"}
+        {"realism", "precision", "recall"},
+        {"real_accuracy", "leakage", "source_share", "structure", "domain_shift", "translation_score"},
     )
     assert "no train and val directories" in messages[0] and "skipping lpips: Failed to load AlexNet" in messages[1]
 
@@ -133,8 +134,12 @@ def test_exemplar_protocol_with_masks_and_pairs(tmp_path, monkeypatch):
         result.metric: result for result in evaluate(model, tmp_path / "photos", lpips="vgg", vgg="vgg16", **paths)
     }
 
-    assert list(results)[:8] == ["fid", "kid", "kid_dinov2", "swd", "semantic", "style", "lpips_paired", "leakage"]
+    assert list(results)[:6] == ["fid", "kid", "kid_dinov2", "realism", "precision", "recall"]
+    assert list(results)[6:11] == ["swd", "semantic", "style", "lpips_paired", "leakage"]
     assert [name for name, result in results.items() if not result.lower_is_better] == [
+        "realism",
+        "precision",
+        "recall",
         "semantic",
         "style",
         "structure",

@@ -1,5 +1,6 @@
 """CFFT-GAN."""
 
+from allaprima.engine.metrics import DISTANCES
 from allaprima.engine.recipes.cfft.settings import CfftSettings
 from allaprima.engine.registry import ModelSpec
 
@@ -8,5 +9,5 @@ SPEC = ModelSpec(
     recipe=f"{__name__}.recipe:CfftRecipe",
     translator=f"{__name__}.translator:ExemplarTranslator",
     evaluator=f"{__name__}.evaluator:ExemplarEvaluator",
-    metrics=("fid", "kid", "kid_dinov2", "swd", "lpips", "semantic", "style", "leakage", "translation_score"),
+    metrics=(*DISTANCES, "swd", "lpips", "semantic", "style", "leakage", "translation_score"),
 )

@@ -13,16 +13,16 @@ from allaprima.engine.data import ExemplarData
 from allaprima.engine.data.files import StrPath
 from allaprima.engine.errors import UsageError
 from allaprima.engine.inference import Translator
-from allaprima.engine.metrics import probe, similarity, swd
+from allaprima.engine.metrics import DISTANCES, probe, similarity, swd
+from allaprima.engine.metrics.bootstrap import estimate_mean
 from allaprima.engine.metrics.evaluator import (
-    DISTANCES,
-    FEATURE_NETWORKS,
     GRID_METRICS,
     LEAKAGE_GRID_SIZE,
     EvaluationOptions,
     Evaluator,
     create_translation_score,
 )
+from allaprima.engine.metrics.scorer import FEATURE_NETWORKS
 from allaprima.engine.metrics.translations import Rows, Translation
 from allaprima.engine.pretrained.vgg import load_vgg
 from allaprima.engine.recipes.cfft.translator import ExemplarTranslator
@@ -81,6 +81,7 @@ class ExemplarEvaluator(Evaluator):
         sources = to_uint8(self.model.visualize_source(self.read_inputs([row[0].inputs for row in rows])[0]))
         copies = torch.cat([sources, probe.tint_images(sources, self.read_references(rows[0]))])
         source_centroid = probe.compute_centroid(self.extract_features("dinov2", copies))
+        features = features.unflatten(0, (len(rows), -1))
         return probe.compute_domain_shift(features, source_centroid, self.get_centroid(self.real_files))
 
     def compute_metrics(self, metrics: Collection[str]) -> Iterator[MetricResult]:
@@ -158,4 +159,4 @@ class ExemplarEvaluator(Evaluator):
 
     def _average_scores(self, metric: str, chunks: list[Tensor], fields: dict[str, str]) -> MetricResult:
         scores = torch.cat(chunks)
-        return self.create_result(metric, float(scores.mean()), generated=len(scores), real=len(scores), **fields)
+        return self.create_result(metric, estimate_mean(scores), generated=len(scores), real=len(scores), **fields)
