@@ -103,7 +103,8 @@ def get_scale_flags(module, arguments):
         return [*scale, "--size=64", "--limit=2", "--outputs=2", "--inception=torchvision", "--lpips=vgg"]
     if module.startswith("experiments.") and module != "experiments.features":
         return [*scale, "--seeds=1", "--jobs=1"]
-    return {"engine.train": scale, "engine.evaluate": ["--limit=2", "--outputs=2"]}.get(module, [])
+    evaluation_scale = ["--limit=2"] if "--sources" in arguments else ["--limit=2", "--outputs=2"]
+    return {"engine.train": scale, "engine.evaluate": evaluation_scale}.get(module, [])
 
 
 def run_command_line(line, monkeypatch):

@@ -9,9 +9,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from triton.language import tensor as T
 
-from ..dispatch import is_interpreter_enabled
 from ..launch import cdiv, launch_kernel, next_power_of_2
 from .fallback import RowStats
 
@@ -124,7 +124,7 @@ def _launch_by_rows(kernel: triton.JITFunction, like: Tensor, *arguments: object
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     """Return the batched matrix product, accumulated and stored in float32."""
-    if a.dtype == torch.float16 and not is_interpreter_enabled():  # a CPU has no `out_dtype`
+    if a.dtype == torch.float16 and (a.is_cuda or is_fake(a)):  # fake tensors stand for a GPU; a CPU has no `out_dtype`
         return torch.bmm(a, b, out_dtype=torch.float32)
     return torch.bmm(a.float(), b.float())
 
