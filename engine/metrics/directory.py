@@ -17,6 +17,7 @@ from allaprima.engine.metrics.evaluator import load_feature_network
 from allaprima.engine.metrics.leakage import compare_edge_maps, compute_edge_map
 from allaprima.engine.metrics.matching import Output
 from allaprima.engine.metrics.scorer import FEATURE_BATCH_SIZE, FEATURE_NETWORKS, Scorer
+from allaprima.engine.metrics.translations import index_keys
 from allaprima.engine.storage.results import MetricResult
 
 MIN_STRETCH_GAIN = 0.01  # in structure; square sources differ by less between the two ways of reading them
@@ -56,8 +57,7 @@ class DirectoryScorer(Scorer):
             self.progress.update(len(files))
         features = {name: torch.cat(batches) for name, batches in chunks.items()}
         # Outputs with the same suffix may share a reference, so KID leaves out their pairs.
-        indices: dict[str, int] = {}
-        reference_ids = torch.tensor([[indices.setdefault(x.suffix, len(indices)) for x in row] for row in self.rows])
+        reference_ids = index_keys([output.suffix for output in row] for row in self.rows)
         yield from self._compare_features(metrics, self.real_files, features, reference_ids, styles="given")
         if "structure" in metrics:
             yield self._compute_structure(features["edges"].unflatten(0, reference_ids.shape))

@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -44,10 +44,13 @@ Rows = Sequence[Sequence[Translation]]  # a row has the translations of one phot
 
 def index_references(rows: Rows) -> Tensor:
     """Return (rows, columns) integers that are equal for translations with the same reference or sampled style."""
-    indices: dict[Path | int, int] = {}
-    return torch.tensor(
-        [[indices.setdefault(item.reference or item.sample_index, len(indices)) for item in row] for row in rows]
-    )
+    return index_keys([item.reference or item.sample_index for item in row] for row in rows)
+
+
+def index_keys(rows: Iterable[Iterable[Hashable]]) -> Tensor:
+    """Return (rows, columns) integers that are equal where the keys in `rows` are."""
+    indices: dict[Hashable, int] = {}
+    return torch.tensor([[indices.setdefault(key, len(indices)) for key in row] for row in rows])
 
 
 class OutputNames:
