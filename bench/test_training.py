@@ -48,7 +48,7 @@ def test_step(run_benchmark, model, name, size, width, use_compile, contender):
     if (model, size, DEVICE.type) == ("cfft", 512, "cpu") and HOST_MEMORY_GIB < 30:
         del baselines["plain"]
         if contender == "plain":
-            pytest.skip("the plain baseline needs 32 GB of memory")
+            pytest.skip("the plain baseline needs more than 23 GB of memory")
     run_benchmark(
         f"train-{model}-{name}",
         contender,

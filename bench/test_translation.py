@@ -112,7 +112,7 @@ def test_batch(run_benchmark, model, size, use_compile, contender):
         runtime, (stored, build_baseline) = Runtime(DEVICE, DTYPE, use_compile), MODEL_BUILDERS[model](size, 1)
         engine, domain = create_translator(stored, runtime, BATCH_SIZE), None if model == "cfft" else DOMAINS[0]
         inputs = [randn(BATCH_SIZE, 3, size, size, dtype=torch.float32).tanh() for _ in range(2)]
-        tuned_config = replace(get_tuned_config(runtime), channels_last=True)  # always faster without weight gradients
+        tuned_config = replace(get_tuned_config(runtime), channels_last=True)  # inference has no weight gradients
         return {"engine": lambda: engine.translate(*inputs, domain=domain)} | {
             name: create_baseline_call(build_baseline(config), config, *inputs)
             for name, config in (("tuned", tuned_config), ("plain", BaselineConfig()))

@@ -48,7 +48,7 @@ def _evaluate_gelu(z: T) -> tuple[T, T]:
     """Return the GELU and its derivative, which share one exponential.
 
     The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun. Its absolute error of 7.5e-8 is that of
-    `0.5 + 0.5 * erf` in float32, which needs twice the instructions.
+    `0.5 + 0.5 * erf` in float32, which needs more instructions.
     """
     density, t = 0.3989422804014327 * tl.exp2(-0.7213475204444817 * z * z), 1 / (1 + 0.2316419 * tl.abs(z))
     tail = density * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
